@@ -77,7 +77,7 @@ def _family(
 
 
 _CDNA = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
-_MI300 = f"{_CDNA} mfma_mi300 atomic_bf16"
+_MI300 = f"{_CDNA} mfma_mi300 atomic_bf16 late_store_data"
 _RDNA = "amdgcn scalar_registers buffer dpp_xmask permlanex16"
 _RECENT = "fp8_ocp nan_minmax buffer_add_bf16"
 _PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 nan_minmax atomic_f32_flushes"
@@ -89,7 +89,7 @@ _CDNA4 = _family("cdna4", AMDGCN, 64, 160, 0x00020000, (2, 17, 0),
                  has=f"{_MI300} {_RECENT} cvt_bf16 permlane_swap ds_read_tr lds_dma_x4")
 _RDNA3 = _family("rdna3", AMDGCN, 32, 64, 0x31004000, (2, 1, 0), has=_RDNA)
 _RDNA4 = _family("rdna4", AMDGCN, 32, 64, 0x31004000, (1, 16, 16),
-                 has=f"{_RDNA} {_RECENT} atomic_bf16 buffer_add_f16 global_load_tr")
+                 has=f"{_RDNA} {_RECENT} atomic_bf16 buffer_add_f16 global_load_tr packed_block_ids")
 _AMPERE = _family("ampere", NVPTX, 32, 99, has=_PTX)
 _HOPPER = _family("hopper", NVPTX, 32, 227, has=f"{_PTX} atomic_bf16")
 # fmt: on
@@ -104,7 +104,7 @@ TARGETS: dict[str, Target] = {
         ("gfx942", _CDNA3, _CU),
         ("gfx950", _CDNA4, replace(_CU, lds_bytes=160 * KIB, lds_granule=1280)),
         ("gfx1100 gfx1101", _RDNA3, _LARGE_WGP),
-        ("gfx1102 gfx1103 gfx1150", _RDNA3, _WGP),
+        ("gfx1102 gfx1103 gfx1150 gfx1152 gfx1153", _RDNA3, _WGP),
         ("gfx1151", _RDNA3, _LARGE_WGP),
         ("gfx1200 gfx1201", _RDNA4, _LARGE_WGP),
         ("sm_80", replace(_AMPERE, lds_bytes=163 * KIB), _SM),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL
 from cktile_jit.sim import printing
-from cktile_jit.sim.models.registry import Call, model
+from cktile_jit.sim.models.registry import Call, UnmodelledError, model
 from cktile_jit.sim.program import Kind, Program, Register, move
 from cktile_jit.sim.routines import control, races
 
@@ -69,6 +69,16 @@ def warp_barrier(program: Program, call: Call) -> None:
 )
 def hint(program: Program, call: Call) -> None:
     """These change when a GPU does things, and never what it computes."""
+
+
+@model(r"|;[^\n]*")
+def empty_assembly(program: Program, call: Call) -> list[Register] | None:
+    """Inline assembly that is at most a comment. A result can only be its operand."""
+    if call.result_type == "void":
+        return None
+    if [operand.type for operand in call.operands] != [call.result_type]:
+        raise UnmodelledError("a result that is not its one operand")
+    return call.operands[0].registers
 
 
 @model(r"llvm\.(?:debug)?trap")
