@@ -80,10 +80,10 @@ _CDNA = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
 _MI300 = f"{_CDNA} mfma_mi300 atomic_bf16 late_store_data"
 _RDNA = "amdgcn scalar_registers buffer dpp_xmask permlanex16"
 _RECENT = "fp8_ocp nan_minmax buffer_add_bf16"
-_PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 nan_minmax atomic_f32_flushes"
+_PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 nan_minmax"
 
 # fmt: off
-_CDNA2 = _family("cdna2", AMDGCN, 64, 64, 0x00020000, (3, 1, 0), has=f"{_CDNA} atomic_f32_flushes")
+_CDNA2 = _family("cdna2", AMDGCN, 64, 64, 0x00020000, (3, 1, 0), has=_CDNA)
 _CDNA3 = _family("cdna3", AMDGCN, 64, 64, 0x00020000, (2, 17, 0), has=f"{_MI300} fp8_fnuz")
 _CDNA4 = _family("cdna4", AMDGCN, 64, 160, 0x00020000, (2, 17, 0),
                  has=f"{_MI300} {_RECENT} cvt_bf16 permlane_swap ds_read_tr lds_dma_x4")

@@ -32,7 +32,7 @@ from cktile_jit.targets import Target
 OPERATIONS = {"add": "add", "min": "minimum", "max": "maximum"}
 
 #: Without these promises LLVM replaces AMD's float additions with a loop. They hold for the
-#: device's own memory; gfx90a's float32 addition flushes subnormals, as NVIDIA's does.
+#: device's own memory, where a float32 addition may flush subnormals, as NVIDIA's does.
 _NATIVE_ON_AMD = ("no.fine.grained.memory", "no.remote.memory", "ignore.denormal.mode")
 #: LLVM's names for all the threads that can reach each space.
 _SCOPES = {

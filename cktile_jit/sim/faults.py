@@ -166,6 +166,16 @@ class _Explainer:
             "bytes, not all of which are the array's; check the lengths and strides of the view"
         ]
 
+    def disputed_range(self) -> list[str]:
+        wave_offset, lane_offset = divmod(self.other, 1 << 32)
+        return [
+            f"buffer access that may or may not be dropped: {self.who} {_VERBS[self.event.name]} "
+            f"{self.event.detail.nbytes} bytes at its own offset of {lane_offset} and the wave's "
+            f"of {wave_offset}, in a buffer of {self.place} bytes. Sources disagree on whether "
+            f"the range check of {self.program.staged.target} counts the wave's offset; add it to "
+            "the lane's, and pass 0 for the wave's"
+        ]
+
     def misaligned(self) -> list[str]:
         access = self.event.detail.access if self.event.kind is Kind.LDS else self.event.detail
         return [

@@ -48,6 +48,7 @@ class Fault(IntEnum):
     UNINITIALISED = auto()
     OUTSIDE_ALLOCATION = auto()
     OUTSIDE_ARRAY = auto()
+    DISPUTED_RANGE = auto()
     MISALIGNED = auto()
     TWO_BLOCKS = auto()
     WAVES_MISS_BARRIER = auto()

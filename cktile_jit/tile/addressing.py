@@ -176,7 +176,15 @@ def _unsigned(value: Any, like: DType) -> Scalar:
 
 
 class BufferAddressing(Addressing):
-    """AMD's buffer instructions: base + the wave's offset + the lane's offset + an immediate."""
+    """AMD's buffer instructions: base + the wave's offset + the lane's offset + an immediate.
+
+    Some GPUs count the wave's offset in the range check, and it must not matter which do:
+
+    - Inside the view, the parts are never negative and their sum lies in a compact array, so the
+      access is in range with the wave's offset and without it.
+    - Outside, the lane's offset is out of range by itself. The wave's is below the buffer's size,
+      from which RDNA subtracts it: it is masked, or leads to a place that is promised to exist.
+    """
 
     def operands(self, access: Access) -> tuple[Value, Scalar, Scalar]:
         """The descriptor, the lane's offset and the wave's, in bytes."""
@@ -225,7 +233,7 @@ class BufferAddressing(Addressing):
 
     def _wave_offset(self, shared: Index) -> Scalar:
         nbytes = _wrapped(emit(shared), int32)
-        # A window far outside its view must not carry the outside lanes' offset round to zero.
+        # A window far outside its view would have an offset past the buffer's end.
         planner = self.planner
         may_stray = shared.terms and (not any(planner.window.in_bounds) or planner.bounds_below())
         return nbytes & (_BUFFER_BYTES - 1) if may_stray else nbytes

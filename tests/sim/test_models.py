@@ -116,16 +116,6 @@ def test_ds_read_tr(bits, type_):
     assert np.array_equal(got, x[(lane & ~15) + within, lane % count])
 
 
-def test_a_buffer_drops_what_is_out_of_range():
-    x = LANES + 1
-    text = """%address = ptrtoint ptr addrspace(1) %x0 to i64
-        %pair = insertelement <2 x i64> <i64 0, i64 42>, i64 %address, i32 0
-        %buffer = bitcast <2 x i64> %pair to <4 x i32>
-        %at = mul i32 %tid, 4
-        %r = call i32 @llvm.amdgcn.raw.buffer.load.i32(<4 x i32> %buffer, i32 %at, i32 8, i32 0)"""
-    assert per_lane(text, ("i32", words()), ("i32", x)).tolist() == [*range(3, 13)] + [0] * 54
-
-
 @pytest.mark.parametrize(
     "type_, dtype, operation",
     [("i32", np.int32, "add"), ("float", np.float32, "fadd"), ("double", np.float64, "fadd")],

@@ -8,9 +8,10 @@ from cktile_jit import dtypes
 from cktile_jit.dtypes import DType
 from cktile_jit.sim.ir import members, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, UnmodelledError, model
-from cktile_jit.sim.native import Value, call, emit, select
+from cktile_jit.sim.native import call, emit
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import arithmetic
+from cktile_jit.sim.routines.floats import flush_float
 from cktile_jit.sim.state import Row, Wave
 
 #: Every host can do these without the help of a compiler's run-time library.
@@ -71,20 +72,15 @@ def is_constant(program: Program, call: Call) -> list[Register]:
     return [program.constant(all(r.constant is not None for r in call.operands[0].registers), 1)]
 
 
-def _flushed(number: Value) -> Value:
-    bits = number.cast("bitcast", "i32")
-    return select(bits & 0x7F800000 == 0, bits & 0x80000000, bits).cast("bitcast", "float")
-
-
 def _approximate(wave: Wave, result: Row, operand: Row, *, function: str) -> None:
     for chunk in wave.chunks(1):
-        x = _flushed(operand.raw(chunk).cast("bitcast", "float"))
+        x = flush_float(operand.raw(chunk).cast("bitcast", "float"))
         if function in ("rcp", "rsqrt"):
             divisor = x if function == "rcp" else call(x.type, "llvm.sqrt", x)
             x = emit(x.type, f"fdiv {x.like(1.0)}, {divisor.name}")
         else:
             x = call(x.type, f"llvm.{function}", x)
-        result[chunk] = _flushed(x).cast("bitcast", "i32")
+        result[chunk] = flush_float(x).cast("bitcast", "i32")
 
 
 _APPROXIMATED = {"ex2": "exp2", "log": "log2", "lg2": "log2", "rsq": "rsqrt"}

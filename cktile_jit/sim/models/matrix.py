@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from cktile_jit import dtypes
 from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.sim.families import family_of
 from cktile_jit.sim.models.maths import eight_bit_float
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines.arithmetic import compute
 from cktile_jit.sim.routines.control import require_all_lanes
-from cktile_jit.sim.routines.product import SCALE_BLOCK, Fragment, Shape, multiply
+from cktile_jit.sim.routines.product import SCALE_BLOCK, Fragment, Shape, flushed, multiply
 
 #: For each slot and lane, a row-major index into a matrix.
 Indices: TypeAlias = NDArray[np.int64]
@@ -125,7 +126,10 @@ def mfma(program: Program, call: Call, c: str, square: str, k: str, inputs: str)
         raise UnmodelledError("several blocks, or broadcasts")
     run = len(operands[0])
     indices = amd_indices(shape, 64, run, run, 1 if c == "f64" else 4)
-    return _product(program, call, shape, operands, types, indices)
+    if types[0] not in family_of(program.staged.target).flushing_products:
+        return _product(program, call, shape, operands, types, indices)
+    operands = [flushed(program, *pair) for pair in zip(operands, types, strict=True)]
+    return flushed(program, _product(program, call, shape, operands, types, indices), types[2])
 
 
 @model(r"llvm\.amdgcn\.mfma\.scale\.f32\.(16x16|32x32)x(\d+)\.f8f6f4")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from cktile_jit.sim.ir import memory_layout, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Kind, Program, Register
-from cktile_jit.sim.routines import arrays, lds, memory
+from cktile_jit.sim.routines import arrays, buffers, lds, memory
 from cktile_jit.sim.routines.arithmetic import choose, compute
 from cktile_jit.sim.routines.control import check_assertion, require_all_lanes
 from cktile_jit.sim.routines.exchange import permute, read_first_lane
@@ -49,10 +49,11 @@ def move_bytes(program: Program, call: Call, action: str) -> None:
 
 def _in_buffer(program: Program, place: list[Typed], mode: Mode, nbytes: int) -> Register:
     descriptor, lane_offset, wave_offset = place
-    addresses = arrays.buffer_addresses(
-        program, descriptor.registers, lane_offset.register, wave_offset.register, nbytes
+    access = Access(mode, nbytes, nbytes & -nbytes)
+    addresses = buffers.addresses(
+        program, descriptor.registers, lane_offset.register, wave_offset.register, access
     )
-    return arrays.locate(program, addresses, Access(mode, nbytes, nbytes & -nbytes))
+    return arrays.locate(program, addresses, access)
 
 
 @model(rf"{BUFFER}load{TYPE}")

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.sim.native import (
     Value,
@@ -23,7 +21,6 @@ from cktile_jit.sim.state import NOWHERE, Axis, Fault, Machine, Region, Row, Wav
 LINE_BYTES = 128
 #: Slots in the set of lines that an instruction has touched: twice as many as a wave has lanes.
 LINE_SLOTS = 128
-_ADDRESS_BITS = 48
 
 
 def locate(program: Program, addresses: Register, access: Access, counted: bool = True) -> Register:
@@ -118,24 +115,3 @@ def _add_line(machine: Machine, line: Value) -> Value:
     is_new = ticks[slot.value] != tick
     ticks[slot.value], lines[slot.value] = tick, line
     return is_new
-
-
-def _address_buffer(
-    wave: Wave, result: Row, low: Row, high: Row, size: Row, offset: Row, base: Row, nbytes: Value
-) -> None:
-    for chunk in wave.chunks():
-        address = (high[chunk] << 32 | low[chunk]) + base[chunk] + offset[chunk]
-        in_range = offset[chunk] + nbytes <= size[chunk]
-        result[chunk] = select(in_range, address % (1 << _ADDRESS_BITS), NOWHERE)
-
-
-def buffer_addresses(
-    program: Program,
-    descriptor: Sequence[Register],
-    lane_offset: Register,
-    wave_offset: Register,
-    nbytes: int,
-) -> Register:
-    """The range check leaves out the wave's offset, and drops an access that straddles the end."""
-    operands = *descriptor[:3], lane_offset, wave_offset, nbytes
-    return program.compute(_address_buffer, (8,), *operands)[0]

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.dtypes import DType, bit_width, float32
 from cktile_jit.sim.native import Value, select
 
 _MANTISSA, _BIAS = 52, 1023
@@ -30,6 +30,17 @@ def value_table(dtype: DType) -> NDArray[np.float64]:
     codes: NDArray[Any] = np.arange(1 << bit_width(dtype), dtype=f"u{dtype.itemsize}")
     with np.errstate(invalid="ignore"):
         return codes.view(dtype).astype(np.float64)
+
+
+def flush(bits: Value, dtype: DType) -> Value:
+    """The bits of a float, or if it is subnormal, those of the zero of its sign."""
+    info, top = ml_dtypes.finfo(dtype), bit_width(dtype) - 1
+    exponent = bits & ((1 << info.nexp) - 1 << info.nmant)
+    return select(exponent == 0, bits >> top << top, bits)
+
+
+def flush_float(number: Value) -> Value:
+    return flush(number.cast("bitcast", "i32"), float32).cast("bitcast", "float")
 
 
 def widen(code: Value, dtype: DType) -> Value:

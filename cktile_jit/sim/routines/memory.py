@@ -11,6 +11,7 @@ from enum import Enum
 from functools import partial
 from typing import NamedTuple
 
+from cktile_jit.sim.families import family_of
 from cktile_jit.sim.ir import bits_of, register_bytes
 from cktile_jit.sim.native import (
     Value,
@@ -23,6 +24,7 @@ from cktile_jit.sim.native import (
 )
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines.arithmetic import convert, decode, encode, evaluate
+from cktile_jit.sim.routines.floats import flush_float
 from cktile_jit.sim.state import Row, Wave
 
 #: The most that one lane's access may move, which is the room that idle lanes are given.
@@ -83,12 +85,7 @@ def _applying(operation: str) -> Callable[[Value, Value], Value]:
 
 def _add_flushing(old: Value, x: Value) -> Value:
     """float32 addition that reads and writes a subnormal as a zero of its sign."""
-
-    def flushed(number: Value) -> Value:
-        bits = number.cast("bitcast", "i32")
-        return select(bits & 0x7F800000 == 0, bits >> 31 << 31, bits).cast("bitcast", "float")
-
-    return flushed(flushed(old).float_add(flushed(x)))
+    return flush_float(flush_float(old).float_add(flush_float(x)))
 
 
 #: What each kind of `atomicrmw` leaves in memory.
@@ -127,7 +124,7 @@ def update(
     in_lds: bool = False,
 ) -> list[Register]:
     """Atomic across the host's threads, and for a packed pair, element by element as on a GPU."""
-    flushes = "atomic_f32_flushes" in program.staged.target.features and not in_lds
+    flushes = family_of(program.staged.target).atomics_flush.holds and not in_lds
     kind = "fadd.ftz" if flushes and (kind, scalar) == ("fadd", "float") else kind
     size = register_bytes(scalar)
     scalar = f"i{bits_of(scalar)}" if kind == "xchg" else scalar

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from cktile_jit.dtypes import DType, float32, float64, int32, is_integer
 from cktile_jit.sim.native import Value, Variable, call, load, span, store
 from cktile_jit.sim.program import Kind, Program, Register
-from cktile_jit.sim.routines.floats import narrow, value_table
+from cktile_jit.sim.routines.floats import flush, narrow, value_table
 from cktile_jit.sim.state import Row, Wave
 
 #: Where each matrix starts, in elements.
@@ -97,6 +97,16 @@ def _scale(wave: Wave, m: Value, n: Value, k: Value) -> None:
         for column in span(0, n):
             factor = element(depth // SCALE_BLOCK * n + column + B_SCALE)
             scale(element(depth * n + column + B), factor)
+
+
+def _flush(wave: Wave, result: Row, register: Row, *, dtype: DType) -> None:
+    for chunk in wave.chunks():
+        result[chunk] = flush(register.raw(chunk), dtype)
+
+
+def flushed(program: Program, registers: list[Register], dtype: DType) -> list[Register]:
+    """With each subnormal made the zero of its sign."""
+    return [program.compute(_flush, (r.nbytes,), r, dtype=dtype)[0] for r in registers]
 
 
 def multiply(
