@@ -17,6 +17,8 @@ MACHINES = {
     0x4C: "gfx942",
     0x4E: "gfx1201",
     0x4F: "gfx950",
+    0x55: "gfx1152",
+    0x58: "gfx1153",
 }
 HEADER_BYTES = 64
 
