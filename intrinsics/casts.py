@@ -25,7 +25,7 @@ from cktile_jit.dtypes import (
     is_signed,
     uint32,
 )
-from cktile_jit.intrinsics import llvm
+from cktile_jit.intrinsics import llvm, pins
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr
 from cktile_jit.intrinsics.llvm import FLOAT, I1, I8, I32
@@ -151,7 +151,7 @@ def _from_raw(bits: Expr, dtype: DType) -> Expr:
 def _decode(x: Expr, target: Target) -> Expr:
     feature, spelling = HARDWARE_FP8.get(x.dtype, ("", ""))
     if feature in target.features:
-        return _decode_in_hardware(x, spelling)
+        return _decode_in_hardware(x, spelling, target)
     dtype, bits = x.dtype, _raw(x)
     if dtype == bfloat16:
         return (bits << 16).view(float32)
@@ -175,7 +175,7 @@ def _decode(x: Expr, target: Target) -> Expr:
 def _encode(x: Expr, dtype: DType, target: Target) -> Expr:
     feature, spelling = HARDWARE_FP8.get(dtype, ("", ""))
     if feature in target.features:
-        return _encode_in_hardware(x, dtype, spelling)
+        return _encode_in_hardware(x, dtype, spelling, target)
     if dtype == bfloat16 and "cvt_bf16" in target.features:
         rounded = x.builder.fptrunc(x.value, llvm.vector(llvm.BFLOAT, x.count))
         return Expr(x.builder, rounded, dtype).view(dtype)
@@ -208,7 +208,12 @@ def _round_at(bits: Expr, place: int) -> Expr:
     return bits + ((bits >> place) & 1) + ((1 << (place - 1)) - 1)
 
 
-def _decode_in_hardware(x: Expr, spelling: str) -> Expr:
+def _input(builder: ir.IRBuilder, word: ir.Value, target: Target) -> ir.Value:
+    """CDNA4's manual (7.3) allows these conversions no SGPR or constant, and LLVM ignores that."""
+    return pins.in_vector_register(builder, word) if "fp8_from_vgprs" in target.features else word
+
+
+def _decode_in_hardware(x: Expr, spelling: str, target: Target) -> Expr:
     builder, codes = x.builder, llvm.unpack(x.builder, x.value)
     codes += [I8(0)] * (-len(codes) % 4)
     name, pair = f"llvm.amdgcn.cvt.pk.f32.{spelling}", llvm.vector(FLOAT, 2)
@@ -216,12 +221,15 @@ def _decode_in_hardware(x: Expr, spelling: str) -> Expr:
     for start in range(0, x.count, 2):
         if start % 4 == 0:
             word = builder.bitcast(llvm.pack(builder, codes[start : start + 4]), I32)
+            word = _input(builder, word, target)
         values += llvm.unpack(builder, llvm.call(builder, name, pair, word, I1(start % 4 // 2)))
     return Expr(builder, llvm.pack(builder, values[: x.count]), float32)
 
 
-def _encode_in_hardware(x: Expr, dtype: DType, spelling: str) -> Expr:
-    builder, values = x.builder, [*llvm.unpack(x.builder, x.value), FLOAT(0)]
+def _encode_in_hardware(x: Expr, dtype: DType, spelling: str, target: Target) -> Expr:
+    builder = x.builder
+    values = [_input(builder, value, target) for value in llvm.unpack(builder, x.value)]
+    values.append(values[-1])  # To fill the last pair.
     name, codes = f"llvm.amdgcn.cvt.pk.{spelling}.f32", []
     for start in range(0, x.count, 4):
         word = I32(ir.Undefined)

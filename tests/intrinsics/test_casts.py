@@ -3,10 +3,15 @@ import re
 import ml_dtypes
 import numpy as np
 import pytest
+from llvmlite import ir
 
 from cktile_jit import dtypes
 from cktile_jit.dtypes import BY_NAME, bfloat16, bit_width, float16, float32, float64, is_float
 from cktile_jit.intrinsics.casts import cast
+from cktile_jit.intrinsics.define import instruction
+from cktile_jit.intrinsics.llvm import I64, pack
+from cktile_jit.intrinsics.types import Pointer, Space, llvm_type
+from cktile_jit.staging.numba_target import target_context
 from tests.intrinsics.harness import (
     assert_same,
     compiled,
@@ -92,3 +97,25 @@ def test_every_type_compiles_to_and_from_float32(compiler):
 def test_hardware_converts_pairs(target, dtype, mnemonic, count):
     (assembly,) = compiled(target, [[cast(float32, dtype, 8)]])
     assert assembly.count(mnemonic) == count
+
+
+@pytest.mark.parametrize(
+    "compiler", ["gfx950", pytest.param("gfx950-rocm", marks=pytest.mark.numba_hip)]
+)
+@pytest.mark.parametrize("count", [1, 4])
+def test_gfx950_converts_fp8_only_from_vector_registers(compiler, count):
+    def of_uniform(conversion):
+        signature, codegen = conversion.typed_as
+
+        def emit(builder, target, pointer):  # The harness makes a pointer the same in all lanes.
+            context = target_context(target)
+            bits = builder.trunc(builder.ptrtoint(pointer, I64), ir.IntType(8 * source.itemsize))
+            element = builder.bitcast(bits, llvm_type(source))
+            return codegen(context, builder, signature, [pack(builder, [element] * count)])
+
+        return instruction("of_uniform", signature.return_type(Pointer(Space.GLOBAL)), emit)
+
+    for source, result in ((float32, dtypes.float8_e4m3fn), (dtypes.float8_e5m2, float32)):
+        (assembly,) = compiled(compiler, [[of_uniform(cast(source, result, count))]])
+        inputs = re.findall(r"v_cvt_pk_\w+ \S+, (\w+(?:, \w+)?)", assembly)
+        assert inputs and all(re.fullmatch(r"v\d+(, v\d+)?", each) for each in inputs), inputs

@@ -1,5 +1,8 @@
 """Buffer accesses come out the same however a GPU's range check treats the wave's offset."""
 
+import math
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -8,7 +11,7 @@ from cktile_jit.sim.routines import buffers
 from cktile_jit.sim.routines.control import call_python
 
 SIZE = 2**31
-TILE = 16, 64
+TILE, PADDING = (16, 64), 128
 
 
 @pytest.fixture
@@ -32,13 +35,14 @@ def plain(x):
     return ck.make_naive_tensor_view(x)[0]
 
 
-def padded(x):
-    pads = [ck.make_right_pad_transform(length, 128) for length in x.shape[1:]]
+def padded(x, before=0):
+    pads = [ck.make_pad_transform(length, before, PADDING) for length in x.shape[1:]]
     return ck.transform_tensor_view(plain(x), pads, [0, 1], [0, 1])
 
 
-def far_plane(x):
-    return ck.make_naive_tensor_view(x)[ck.block_id(0) * 2**29]
+def shifted(x):
+    """The lanes' share of an offset may be negative, so the wave can be given none."""
+    return padded(x, before=8)
 
 
 def walker(view, in_bounds):
@@ -68,24 +72,33 @@ def walker(view, in_bounds):
         (plain, (False, True)),
         (padded, (False, False)),
         (padded, (True, False)),
-        (far_plane, (True, False)),
+        (shifted, (False, False)),
     ],
 )
 def test_no_lane_is_inside_by_one_reading_and_outside_by_another(name, view, in_bounds, offsets):
     # The largest array that a buffer serves. Only the pages that are touched take memory.
     rows, columns = 2**17 - 1, 2**12
     x, walk = np.zeros((1, rows, columns), np.int32), walker(view, in_bounds)
-    starts = [
-        [0, length - size] if promised else [-size, 0, length - size // 2, 2**29 - size, 2**30]
-        for length, size, promised in zip((rows, columns), (16, 64), in_bounds, strict=True)
-    ]
+
+    def starts(length, size, promised):
+        last = length - size + PADDING * (view is padded)
+        anywhere = [-size, 0, 16, length - size // 2, 2**29 - size, 2**30]
+        return [start // 16 * 16 for start in ([0, length - size, last] if promised else anywhere)]
+
+    def overlap(start, size, length):
+        start -= 8 * (view is shifted)
+        return max(0, min(start + size, length) - max(start, 0))
+
+    expected = 0
     with ck.simulate(name):
-        for row in starts[0]:
-            for column in starts[1]:
-                walk[2 if view is far_plane else 1](x, row - row % 16, column - column % 16, 2)
+        for row, column in product(*map(starts, (rows, columns), TILE, in_bounds)):
+            walk[1](x, row, column, 2)
+            moved = (row, column + 64) if in_bounds[0] else (row + 16, column)
+            for accesses, origin in ((5, (row, column)), (3, moved)):
+                expected += accesses * 4 * math.prod(map(overlap, origin, TILE, (rows, columns)))
     own, shared, nbytes = np.concatenate(offsets, axis=1)
     inside, outside = own + shared + nbytes <= SIZE, own >= SIZE
-    assert (inside | outside).all() and inside.any() and outside.any()
+    assert (inside | outside).all() and nbytes[inside].sum() == expected
     # RDNA takes the wave's offset from the size, which must not go below zero.
     assert shared.max() < SIZE
-    assert shared.max() > SIZE - 2**20 or in_bounds == (False, True)
+    assert shared.max() > SIZE - 2**20 or in_bounds[1] or view is shifted
