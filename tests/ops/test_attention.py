@@ -143,7 +143,7 @@ def test_a_maximum_that_keeps_moving(target, growth):
 
 def test_small_weights_are_lifted_where_subnormals_are_flushed():
     q, k, v = (np.zeros_like(x) for x in inputs(20, 300, 32))
-    q[..., 0], k[..., 0, 0], v[..., 1:, :] = 1, 17.5, 60_000
+    q[..., 0], k[..., 0, 0], v[..., 1:, :] = 1, 13, 600
     with ck.simulate("gfx90a"):
         found = ck.ops.attention(q, k, v, scale=1)
     np.testing.assert_allclose(found, reference(q, k, v, scale=1), rtol=0.02)
