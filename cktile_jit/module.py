@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from typing import NamedTuple
 
 from cktile_jit.dtypes import DType
@@ -21,6 +22,23 @@ ASSERT_SYMBOL = "cktile_assert"
 #: in turn (for a tile, each of the lane's elements), and once with slot 0 if it has none. An
 #: assertion calls it first for the values that its message quotes.
 PRINT_SYMBOL = "cktile_print"
+
+#: Starts a comment that the module leaves in AMDGPU assembly, to tell its checker what was meant.
+NOTE = "; cktile: "
+
+
+class Note(StrEnum):
+    """What such a comment says."""
+
+    #: The accesses that the next barrier has promised to finish.
+    LDS_BARRIER = "barrier for LDS"
+    FULL_BARRIER = "barrier for LDS and global memory"
+    #: The source has a matrix or cross-lane instruction under this very mask.
+    LANES_COOPERATE = "lanes cooperate here"
+    #: Followed by how many may be.
+    COPIES_LEFT = "copies to LDS left in flight: "
+    #: The one that is not the module's: it marks what was added to LLVM's output.
+    PADDING = "wait states that LLVM left out"
 
 
 class Printed(NamedTuple):

@@ -11,6 +11,7 @@ from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Emit, Intrinsic, instruction
 from cktile_jit.intrinsics.llvm import I16, I32
+from cktile_jit.intrinsics.pins import in_scalar_register
 from cktile_jit.targets import Target
 
 
@@ -34,8 +35,16 @@ thread_id = instruction(
 @cache
 def block_id(axis: int) -> Intrinsic:
     letter = _letter(axis)
+    on_amd = _read(f"amdgcn.workgroup.id.{letter}")
+
+    def from_half_a_register(builder: ir.IRBuilder, target: Target) -> ir.Value:
+        # y lies below z in ttmp7 (RDNA4 3.5.3.4), and LLVM leaves z there if the kernel never
+        # reads it. Pinned, the half is taken out in one way, which the checker can tell.
+        return in_scalar_register(builder, builder.and_(on_amd(builder, target), I32(0xFFFF)))
+
     ways = {
-        "amdgcn": _read(f"amdgcn.workgroup.id.{letter}"),
+        "packed_block_ids": from_half_a_register if axis else on_amd,
+        "amdgcn": on_amd,
         "ptx": _read(f"nvvm.read.ptx.sreg.ctaid.{letter}"),
     }
     return instruction(f"block_id.{letter}", types.int32(), ways)

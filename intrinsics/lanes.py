@@ -12,6 +12,7 @@ from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Emit, Intrinsic, instruction
 from cktile_jit.intrinsics.llvm import I1, I32
+from cktile_jit.intrinsics.pins import anchored
 from cktile_jit.intrinsics.types import register_type
 from cktile_jit.targets import Target
 
@@ -61,10 +62,10 @@ def _exchange_on_amd(builder: ir.IRBuilder, target: Target, value: ir.Value, mas
     if "permlanex16" in features:
         sources = sum((lane ^ mask) % _ROW << 4 * lane for lane in range(_ROW))
         operands = value, value, I32(sources % 2**32), I32(sources >> 32), I1(0), I1(0)
-        return llvm.call(builder, "llvm.amdgcn.permlanex16.i32", I32, *operands)
+        return anchored(builder, llvm.call(builder, "llvm.amdgcn.permlanex16.i32", I32, *operands))
     if "permlane_swap" in features and mask in (16, 32):
         name, pair = f"llvm.amdgcn.permlane{mask}.swap", ir.LiteralStructType([I32, I32])
-        swapped = llvm.call(builder, name, pair, value, value, I1(0), I1(0))
+        swapped = anchored(builder, llvm.call(builder, name, pair, value, value, I1(0), I1(0)))
         # One of the two is the lane's own value and the other its partner's.
         return builder.xor(builder.xor(*llvm.unpack(builder, swapped)), value)
     if mask < 32:

@@ -17,8 +17,10 @@ from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.llvm import I32, VOID
 from cktile_jit.intrinsics.memory import BUFFER, cache_policy, check_hint, set_apart_from_copies
+from cktile_jit.intrinsics.pins import note
 from cktile_jit.intrinsics.sync import fence
 from cktile_jit.intrinsics.types import Pointer, Space
+from cktile_jit.module import Note
 from cktile_jit.targets import Target
 
 #: The most that gfx9's counter of memory instructions holds.
@@ -120,6 +122,7 @@ def wait(groups: int = 0, copies: int = 0) -> Intrinsic:
         llvm.call(
             builder, "llvm.amdgcn.s.waitcnt", VOID, I32(count >> 4 << 14 | 0xF70 | count & 15)
         )
+        note(builder, f"{Note.COPIES_LEFT}{count}")
         fence(builder, "wavefront", "acquire")
 
     def wait_group(builder: ir.IRBuilder, _: Target) -> None:

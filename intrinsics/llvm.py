@@ -21,7 +21,7 @@ class _BFloatType(ir.Type):
 BFLOAT = _BFloatType()
 
 
-class _Verbatim(ir.Instruction):
+class Verbatim(ir.Instruction):
     def descr(self, buffer: list[str]) -> None:
         operands = (f"{each.type} {each.get_reference()}" for each in self.operands)
         text = self.opname % tuple(operands)
@@ -31,7 +31,7 @@ class _Verbatim(ir.Instruction):
 
 def verbatim(builder: ir.IRBuilder, result: ir.Type, text: str, *operands: ir.Value) -> ir.Value:
     """An instruction that llvmlite cannot spell. Each `%s` of `text` takes a typed operand."""
-    made = _Verbatim(builder.block, result, text, operands)
+    made = Verbatim(builder.block, result, text, operands)
     builder._insert(made)
     return made
 

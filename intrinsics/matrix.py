@@ -15,6 +15,7 @@ from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.bits import reinterpret
 from cktile_jit.intrinsics.llvm import I1, I32, I64
 from cktile_jit.intrinsics.mma_op import SCALE_BLOCK, MmaOp
+from cktile_jit.intrinsics.pins import anchored, in_vector_register
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.targets import Target, get_target
 
@@ -78,11 +79,9 @@ def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
     stem = "llvm.amdgcn.mfma.scale." + name.removeprefix("v_mfma_").replace("_", ".")
 
     def scale_word(builder: ir.IRBuilder, scale: ir.Value) -> ir.Value:
-        # Only the low byte counts. A bit above it keeps LLVM from taking a constant scale for
-        # "none" (0) or for an inline constant, which the hardware would read as a float.
-        word = builder.zext(scale, I32)
-        known = llvm.call(builder, "llvm.is.constant.i32", I1, word)
-        return builder.select(known, builder.or_(word, I32(0x100)), word)
+        # Only a vector register's low byte is the scale. A scalar register or a constant is read
+        # as a float (CDNA4 7.2.1, llvm#158117), and to LLVM a constant 0 means "none".
+        return in_vector_register(builder, builder.zext(scale, I32))
 
     def emit(builder: ir.IRBuilder, _: Target, *operands: ir.Value) -> ir.Value:
         x, y, c, *scales = operands
@@ -90,7 +89,7 @@ def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
         a_scale, b_scale = [scale_word(builder, scale) for scale in scales] or [I32(0), I32(0)]
         fields = I32(_F8F6F4[a]), I32(_F8F6F4[b]), I32(0), a_scale, I32(0), b_scale
         llvm_name = f"{stem}.{llvm.suffix(x.type)}.{llvm.suffix(y.type)}"
-        return llvm.call(builder, llvm_name, c.type, x, y, c, *fields)
+        return anchored(builder, llvm.call(builder, llvm_name, c.type, x, y, c, *fields))
 
     # A run is four registers, so a lane's 8-bit elements are not all in the block that it scales.
     lhs, rhs = (_dealt(m, k, 128 // bit_width(dtype), 64) for dtype in (a, b))
@@ -114,7 +113,7 @@ def _wmma(name: str, feature: str, a: DType, c: DType, b: DType | None = None) -
         else:  # A 16-bit accumulator takes the low halves.
             operands = [x, y, z] + [I1(0)] * (bit_width(c) == 16)
         llvm_name = f"{stem}.{llvm.suffix(z.type)}.{llvm.suffix(x.type)}"
-        result = llvm.call(builder, llvm_name, z.type, *operands)
+        result = anchored(builder, llvm.call(builder, llvm_name, z.type, *operands))
         return llvm.shuffle(builder, result, range(0, 16, 2)) if spread else result
 
     # On RDNA4, AMD's calculator deals 16-bit inputs in runs of 4. Runs of 8 reorder k alike in A

@@ -141,6 +141,15 @@ make_buffer = instruction(
 )
 
 
+def _rebased(builder: ir.IRBuilder, buffer: ir.Value, nbytes: ir.Value) -> ir.Value:
+    """The descriptor that starts `nbytes` later: scalar work, and no lane's offset can wrap."""
+    if getattr(nbytes, "constant", None) == 0:
+        return buffer
+    halves = builder.bitcast(buffer, llvm.vector(I64, 2))
+    base = builder.add(builder.extract_element(halves, I32(0)), builder.zext(nbytes, I64))
+    return builder.bitcast(builder.insert_element(halves, base, I32(0)), buffer.type)
+
+
 def cache_policy(target: Target, hint: str | None) -> ir.Constant:
     """The last operand of a buffer instruction."""
     return I32(0 if hint is None else target.cache_policies[CACHE_HINTS.index(hint)])
@@ -163,10 +172,16 @@ def buffer_load(dtype: DType, count: int = 1, cache: str | None = None) -> Intri
 @cache
 def buffer_store(dtype: DType, count: int = 1, cache: str | None = None) -> Intrinsic:
     """`buffer_store(value, buffer, lane's byte offset, wave's byte offset)`."""
-    words = llvm.words(8 * _access_bytes(dtype, count, cache))
+    nbytes = _access_bytes(dtype, count, cache)
+    words = llvm.words(8 * nbytes)
     name = f"llvm.amdgcn.raw.buffer.store.{llvm.suffix(words)}"
 
     def emit(builder: ir.IRBuilder, target: Target, value: ir.Value, *place: ir.Value) -> None:
+        if nbytes > 8 and "late_store_data" in target.features:
+            # Such a store reads its data after the next instruction has begun. LLVM leaves room
+            # for that only if the wave's offset is not in a register (llvm#197267).
+            buffer, lane_offset, wave_offset = place
+            place = _rebased(builder, buffer, wave_offset), lane_offset, I32(0)
         stored = builder.bitcast(_to_memory(builder, value, dtype, count), words)
         llvm.call(builder, name, VOID, stored, *place, cache_policy(target, cache))
 

@@ -6,43 +6,78 @@ from llvmlite import ir
 from numba import types
 
 from cktile_jit.intrinsics import llvm
-from cktile_jit.intrinsics.define import instruction
-from cktile_jit.intrinsics.llvm import I32, VOID
+from cktile_jit.intrinsics.define import choose, instruction
+from cktile_jit.intrinsics.llvm import I16, I32, VOID
+from cktile_jit.intrinsics.pins import note
+from cktile_jit.module import Note
 from cktile_jit.targets import Target
 
-#: gfx9's `s_waitcnt lgkmcnt(0)`: the other counters' fields are all ones.
-_LDS_ACCESSES_DONE = 0xC07F
 _WHOLE_WARP = I32(-1)
+
+# A fence gives only a wait that LLVM may delete. It judges that before it has seen a loop's back
+# edge, and so deletes the wait at a loop's head (llvm#220357). The waits below it must keep.
+#: For each family. In `s_waitcnt`, the fields of the other counters are all ones.
+_LDS_WAITS = {
+    "rdna4": {"s.wait.dscnt": I16(0)},
+    "rdna3": {"s.waitcnt": I32(0xFC07)},
+    "lds_dma": {"s.waitcnt": I32(0xC07F)},
+}
+#: An RDNA block spans two compute units, each with a cache, so global accesses must finish too.
+#: A CDNA block has one cache, which keeps them in order.
+_FULL_WAITS = {
+    **_LDS_WAITS,
+    "rdna4": dict.fromkeys(("s.wait.loadcnt", "s.wait.storecnt", "s.wait.dscnt"), I16(0)),
+    "rdna3": {"s.waitcnt": I32(0x0007)},
+}
 
 
 def fence(builder: ir.IRBuilder, scope: str, ordering: str) -> ir.Value:
     return llvm.verbatim(builder, VOID, f'fence syncscope("{scope}") {ordering}')
 
 
-def _fenced_barrier(builder: ir.IRBuilder, _: Target) -> tuple[ir.Value, ir.Value]:
-    release = fence(builder, "workgroup", "release")
+def _wait(builder: ir.IRBuilder, target: Target, waits: dict[str, dict[str, ir.Value]]) -> None:
+    for name, operand in choose("wait for memory", waits, target).items():
+        llvm.call(builder, f"llvm.amdgcn.{name}", VOID, operand)
+
+
+def _barrier(
+    builder: ir.IRBuilder, target: Target, scope: str, promise: Note
+) -> tuple[ir.Value, ir.Value]:
+    release = fence(builder, scope, "release")
+    _wait(builder, target, _FULL_WAITS if promise is Note.FULL_BARRIER else _LDS_WAITS)
+    note(builder, promise)
     llvm.call(builder, "llvm.amdgcn.s.barrier", VOID)
-    return release, fence(builder, "workgroup", "acquire")
+    return release, fence(builder, scope, "acquire")
+
+
+def _full_barrier(builder: ir.IRBuilder, target: Target) -> None:
+    _barrier(builder, target, "workgroup", Note.FULL_BARRIER)
+
+
+def _full_barrier_after_a_store(builder: ir.IRBuilder, target: Target) -> None:
+    # RDNA3's wait for stores has no intrinsic. LLVM keeps the fence's own if it sees a store in
+    # flight, so here is one, to a buffer of no bytes.
+    nowhere = llvm.vector(I32, 4)([0, 0, 0, target.buffer_flags])
+    llvm.call(builder, "llvm.amdgcn.raw.buffer.store.i32", VOID, I32(0), nowhere, *[I32(0)] * 3)
+    _full_barrier(builder, target)
 
 
 def _lds_fenced_barrier(builder: ir.IRBuilder, target: Target) -> None:
     # LLVM 21 renamed the tag, and each version ignores the other's.
     module = builder.module
     tags = [module.add_metadata([tag, "local"]) for tag in ("amdgpu-as", "amdgpu-synchronize-as")]
-    for fence in _fenced_barrier(builder, target):
+    for fence in _barrier(builder, target, "workgroup", Note.LDS_BARRIER):
         fence.set_metadata("mmra", module.add_metadata(tags))
-
-
-def _wait_for_lds(builder: ir.IRBuilder, _: Target) -> None:
-    fence(builder, "wavefront", "release")
-    llvm.call(builder, "llvm.amdgcn.s.waitcnt", VOID, I32(_LDS_ACCESSES_DONE))
 
 
 def _counted_barrier(builder: ir.IRBuilder, target: Target) -> None:
     # A workgroup's fence would also wait for every load on its way to LDS.
-    _wait_for_lds(builder, target)
-    llvm.call(builder, "llvm.amdgcn.s.barrier", VOID)
-    fence(builder, "wavefront", "acquire")
+    _barrier(builder, target, "wavefront", Note.LDS_BARRIER)
+
+
+def _wait_for_lds(builder: ir.IRBuilder, target: Target) -> None:
+    fence(builder, "wavefront", "release")
+    _wait(builder, target, _LDS_WAITS)
 
 
 def _bar_sync(builder: ir.IRBuilder, _: Target) -> None:
@@ -60,7 +95,11 @@ def _bar_warp_sync(builder: ir.IRBuilder, _: Target, mask: ir.Value = _WHOLE_WAR
 
 
 #: The block's threads meet, and see each other's writes to LDS and to global memory.
-barrier = instruction("barrier", types.none(), {"amdgcn": _fenced_barrier, "ptx": _bar_sync})
+barrier = instruction(
+    "barrier",
+    types.none(),
+    {"rdna3": _full_barrier_after_a_store, "amdgcn": _full_barrier, "ptx": _bar_sync},
+)
 
 #: The same for LDS alone: global loads and copies to LDS stay in flight across it.
 lds_barrier = instruction(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -16,11 +18,13 @@ from llvmlite import binding as llvm
 from cktile_jit.backends import llvm_process
 from cktile_jit.backends.toolchain import FEATURES, MID_END_LEVEL, MODULE_DIRECTIVES, Toolchain
 from cktile_jit.errors import TileError
+from cktile_jit.module import NOTE, Note
 from cktile_jit.targets import Target
 
 #: Marks a module that holds a user's own Numba code, which may ask for an instruction that the
 #: target lacks. LLVM answers that by ending its process.
 _USER_CODE = "cktile.numba."
+_NOTES = re.compile(f'"{NOTE}[^"]*"')
 
 
 class LlvmliteToolchain(Toolchain):
@@ -32,21 +36,35 @@ class LlvmliteToolchain(Toolchain):
         llvm.initialize_all_asmprinters()
 
     def assembly(self, llvm_ir: str, target: Target) -> str:
-        if _USER_CODE in llvm_ir:
-            return llvm_process.run(__name__, generate.__name__, llvm_ir, target).decode()
-        return generate(llvm_ir, target).decode()
+        return _safely(generate, llvm_ir, target).decode()
 
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
         # llvmlite has no AMDGPU assembler, so the code is generated a second time.
+        if NOTE + Note.PADDING in assembly:
+            raise TileError(
+                f"LLVM left wait states out of this kernel for {target}. Its `.asm` has them, but "
+                "llvmlite cannot assemble that: install numba-hip and ROCm to make the code object"
+            )
         linker = _find_linker()
         with tempfile.TemporaryDirectory() as folder:
             relocatable, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
-            relocatable.write_bytes(_machine(target).emit_object(_optimised(llvm_ir, target)))
+            relocatable.write_bytes(_safely(generate_object, llvm_ir, target))
             command = [linker, "-shared", "--no-undefined", str(relocatable), "-o", str(linked)]
             done = subprocess.run(command, capture_output=True, text=True, check=False)
             if done.returncode:
                 raise TileError(f"{linker} could not link for {target}: {done.stderr.strip()}")
             return linked.read_bytes()
+
+
+def _safely(step: Callable[[str, Target], bytes], llvm_ir: str, target: Target) -> bytes:
+    if _USER_CODE in llvm_ir:
+        return llvm_process.run(__name__, step.__name__, llvm_ir, target)
+    return step(llvm_ir, target)
+
+
+def generate_object(llvm_ir: str, target: Target) -> bytes:
+    # Even a comment in inline assembly would need an assembler.
+    return _machine(target).emit_object(_optimised(_NOTES.sub('""', llvm_ir), target))
 
 
 def generate(llvm_ir: str, target: Target) -> bytes:

@@ -10,6 +10,7 @@ from typing import Any
 
 from cktile_jit.errors import Location, TileError, kernel_boundary, kernel_locations
 from cktile_jit.module import StagedKernel
+from cktile_jit.passes.cooperation import keep_lanes_together
 from cktile_jit.signature import ArgumentSpec, fields, index_dtype
 from cktile_jit.staging.arguments import make_arguments, parameter_type
 from cktile_jit.staging.entry import declare_kernel, finish_kernel
@@ -60,6 +61,8 @@ def stage(
             for line in trace.findings.output:
                 print(line)
 
+    if "amdgcn" in target.features:
+        keep_lanes_together(kernel)
     found = trace.findings
     block_size = _block_size(trace, block_size)
     lds_bytes = max((lds.offset + lds.nbytes for lds in found.allocations), default=0)

@@ -16,7 +16,6 @@ Masks are phis, made backwards from the blocks that ask for one. Other branches 
 
 from __future__ import annotations
 
-from collections import defaultdict
 from functools import cache
 
 from llvmlite import ir
@@ -25,6 +24,7 @@ from numba import types
 from cktile_jit.dtypes import int32
 from cktile_jit.intrinsics import lanes, sync
 from cktile_jit.intrinsics.llvm import I32
+from cktile_jit.passes.graph import Graph
 from cktile_jit.staging import context
 from cktile_jit.staging.trace import current_trace
 from cktile_jit.staging.values import Scalar
@@ -51,10 +51,7 @@ def _mask_in(block: ir.Block) -> ir.PhiInstr:
 
 def _connect_masks() -> None:
     trace = current_trace()
-    masks, predecessors = trace.findings.masks, defaultdict(list)
-    for block in trace.function.blocks:
-        for successor in _successors(block.terminator):
-            predecessors[successor].append(block)
+    masks, predecessors = trace.findings.masks, Graph(trace.function).predecessors
     pending, split = list(masks), cache(_split)
 
     def needed_in(block: ir.Block) -> ir.Value:
@@ -70,12 +67,6 @@ def _connect_masks() -> None:
             if source.terminator in trace.partings:
                 mask = split(source.terminator, mask)[block]
             masks[block].add_incoming(mask, source)
-
-
-def _successors(terminator: ir.Instruction) -> list[ir.Block]:
-    if isinstance(terminator, ir.SwitchInstr):
-        return [terminator.default, *(block for _, block in terminator.cases)]
-    return [operand for operand in terminator.operands if isinstance(operand, ir.Block)]
 
 
 def _split(branch: ir.Instruction, mask: ir.Value) -> dict[ir.Block, ir.Value]:

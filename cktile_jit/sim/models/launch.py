@@ -78,7 +78,8 @@ def empty_assembly(program: Program, call: Call) -> list[Register] | None:
         return None
     if [operand.type for operand in call.operands] != [call.result_type]:
         raise UnmodelledError("a result that is not its one operand")
-    return call.operands[0].registers
+    # A copy, since the back end too takes a constant for a run-time value from here on.
+    return [program.compute(move, (each.nbytes,), each)[0] for each in call.operands[0].registers]
 
 
 @model(r"llvm\.(?:debug)?trap")
