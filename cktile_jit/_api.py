@@ -1,5 +1,7 @@
 """The public names. `cktile_jit` reads this file, and imports each name when it is first used."""
 
+from cktile_jit.assembly import Hazard as Hazard
+from cktile_jit.assembly import check_assembly as check_assembly
 from cktile_jit.dtypes import bfloat16 as bfloat16
 from cktile_jit.dtypes import bool_ as bool_
 from cktile_jit.dtypes import float4_e2m1fn as float4_e2m1fn

@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from cktile_jit.runtime import device_for, simulate
+from cktile_jit.runtime import Launch, device_for, simulate
 from cktile_jit.runtime.launcher import Launcher
+from cktile_jit.runtime.simulation import observers
 from cktile_jit.targets import get_target, targeting
 from tests.support import rocm
 
@@ -24,6 +25,9 @@ ON_THE_CARD = ("launched on", "the card")
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="launch kernels on this machine's GPU")
     parser.addoption("--stand-in", action="store_true", help="--gpu, on a stand-in HIP runtime")
+    parser.addoption(
+        "--check-assembly", action="store_true", help="compile every simulated kernel, and check it"
+    )
     parser.addoption(
         "--require-numba-hip", action="store_true", help="fail numba_hip tests that would skip"
     )
@@ -90,6 +94,23 @@ def _note_the_card(request):
     yield
     if driver and driver.last_kernel:
         request.node.user_properties.append(ON_THE_CARD)
+
+
+@pytest.fixture(autouse=True)
+def _check_assembly(request):
+    kernels = {}
+
+    def note(launch):
+        if isinstance(launch, Launch) and "amdgcn" in launch.kernel.target.features:
+            kernels[launch.kernel] = None
+
+    if not request.config.getoption("check_assembly") or "hazardous" in request.keywords:
+        yield
+        return
+    observers.append(note)
+    yield
+    observers.remove(note)
+    assert not [hazard for kernel in kernels for hazard in kernel.hazards]
 
 
 def pytest_terminal_summary(terminalreporter, config):

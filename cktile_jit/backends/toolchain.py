@@ -26,8 +26,9 @@ MODULE_DIRECTIVES = {AMDGCN: "", NVPTX: r'module asm ".pragma \22nounroll\22;"'}
 
 @cache
 def options_digest() -> str:
-    """Stands for every option that LLVM and the linker are given: they are this folder's code."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    """Stands for every option that LLVM and the linker are given, and for the checker's rules."""
+    package = Path(__file__).parents[1]
+    sources = sorted([*package.glob("backends/*.py"), *package.glob("assembly/*.py")])
     return sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -49,6 +49,9 @@ class Findings:
             self.fail(FAILED, self._faults[0])
             stopped = _launches(len(self._faults))
             self._verdict = f"A fault stopped {stopped}, though not the script:\n{self._faults[0]}"
+        elif refusals := list(self._refusals()):
+            self.fail(FAILED, refusals[0])
+            self._verdict = "\n\n".join(map(str, refusals))
         elif count := sum(map(len, self._launches.values())):
             targets = ", ".join(dict.fromkeys(kernel.target.name for kernel in self._launches))
             found = "checks were off" if self._unchecked == count else "no fault found"
@@ -57,6 +60,11 @@ class Findings:
             self._verdict = f"{_launches(count)} simulated as {targets}; {found}."
         else:
             self._verdict = "The script launched no kernel."
+
+    def _refusals(self) -> Iterator[TileError]:
+        """What would stop the launches on a card. It takes a compile, as the report does."""
+        if self.options.checks or self.options.report:
+            yield from filter(None, (kernel.refusal() for kernel in self._launches))
 
     def fail(self, status: int, error: BaseException) -> None:
         message, where = (

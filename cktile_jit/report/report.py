@@ -11,13 +11,15 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, Protocol
 
+from cktile_jit.assembly import Hazard
+from cktile_jit.assembly.kinds import MATRIX
+from cktile_jit.assembly.reader import Instruction, read_assembly
 from cktile_jit.backends.toolchain import Resources
 from cktile_jit.errors import Location
 from cktile_jit.module import Fallback, StagedKernel
-from cktile_jit.report.assembly import Instruction, Mix, hot_loop, read_instructions
-from cktile_jit.report.kinds import MATRIX
+from cktile_jit.report.mix import Mix, hot_loop
 from cktile_jit.report.occupancy import Occupancy, occupancy
-from cktile_jit.targets import NVPTX
+from cktile_jit.targets import AMDGCN, NVPTX
 
 #: The version of `as_dict`. Keys may be added under the same number, but none changes or goes.
 FORMAT = 1
@@ -38,6 +40,8 @@ class Compiled(Protocol):
     def asm_with_sites(self) -> str: ...
     @property
     def resources(self) -> Resources: ...
+    @property
+    def hazards(self) -> tuple[Hazard, ...]: ...
 
 
 class Report:
@@ -45,7 +49,7 @@ class Report:
 
     def __init__(self, compiled: Compiled) -> None:
         self._compiled, self._staged = compiled, compiled.staged
-        self._instructions = read_instructions(compiled.asm, self._staged.target)
+        self._instructions = read_assembly(compiled.asm, self._staged.target).instructions
         self.resources = compiled.resources
 
     @cached_property
@@ -69,6 +73,11 @@ class Report:
         """Each slower way that the compiler took: its `reason`, and `where` in the source."""
         return tuple(dict.fromkeys(self._staged.fallbacks))
 
+    @property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """What `check_assembly` finds, with the Python lines. PTX is not checked."""
+        return self._compiled.hazards
+
     def listing(self, hot_loop: bool = False) -> str:
         """The assembly, or that of the hot loop, with the Python lines beside it."""
         rows = []
@@ -86,7 +95,7 @@ class Report:
     @cached_property
     def _located(self) -> list[Instruction]:
         """Line directives are generated on request, which takes a second compile."""
-        return read_instructions(self._compiled.asm_with_sites, self._staged.target)
+        return read_assembly(self._compiled.asm_with_sites, self._staged.target).instructions
 
     def _where(self, instruction: Instruction) -> tuple[Location, ...]:
         return () if instruction.site is None else self._staged.sites[instruction.site].where
@@ -108,6 +117,7 @@ class Report:
                 {"reason": reason, "where": [location._asdict() for location in where]}
                 for reason, where in self.fallbacks
             ],
+            "hazards": [hazard.as_dict() for hazard in self.hazards],
         }
 
     def to_json(self) -> str:
@@ -151,6 +161,10 @@ class Report:
         )
         for reason, where in self.fallbacks:
             yield "fallback", f"{_chain(where)}: {reason}" if where else reason
+        if target.triple == AMDGCN and not self.hazards:
+            yield "hazards", "the assembly has no hazard that the checker knows"
+        for hazard in self.hazards:
+            yield "hazard", f"{_chain(hazard.where)}: {hazard}" if hazard.where else str(hazard)
 
 
 def _chain(where: Sequence[Location]) -> str:

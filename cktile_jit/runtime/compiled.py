@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cktile_jit.assembly import Checked, Hazard, pad_and_check
 from cktile_jit.backends.discovery import find_assembler, find_toolchain
 from cktile_jit.backends.driver import Device, Function
 from cktile_jit.backends.toolchain import (
@@ -18,9 +20,10 @@ from cktile_jit.backends.toolchain import (
     with_line_directives,
 )
 from cktile_jit.cache import cached
-from cktile_jit.errors import warn
+from cktile_jit.errors import TileError, warn
 from cktile_jit.module import StagedKernel
 from cktile_jit.runtime.export_format import write_program
+from cktile_jit.runtime.hazards import located, refusal
 from cktile_jit.runtime.program import Program
 from cktile_jit.targets import AMDGCN, NVPTX
 
@@ -67,18 +70,40 @@ class CompiledKernel(Program):
         return find_toolchain(self.target).name
 
     @cached_property
-    def asm(self) -> str:
-        """AMDGPU assembly, or PTX."""
+    def checked(self) -> Checked:
+        """The assembly never comes without the checker's verdict, from the cache either."""
         return self._assembly(self.llvm_ir)
+
+    @property
+    def asm(self) -> str:
+        """AMDGPU assembly, or PTX. It can be read whatever its hazards."""
+        return self.checked.assembly
 
     @cached_property
     def asm_with_sites(self) -> str:
         """The assembly with `.loc` directives, whose line is 1 + an index into `staged.sites`."""
-        return self._assembly(with_line_directives(self.llvm_ir))
+        return self._assembly(with_line_directives(self.llvm_ir)).assembly
 
     @cached_property
+    def hazards(self) -> tuple[Hazard, ...]:
+        """What `check_assembly` finds in `asm`, each with its Python line. PTX is not checked."""
+        if not self.checked.hazards:
+            return ()
+        return located(self.checked, self.asm_with_sites, self.staged)
+
+    @property
     def code_object(self) -> bytes:
-        """What the driver loads: a linked ELF file for AMD, PTX for NVIDIA."""
+        """What the driver loads: a linked ELF file, or PTX. A hazard withholds it."""
+        if error := self.refusal():
+            raise error
+        return self.linked
+
+    def refusal(self) -> TileError | None:
+        """The error for the hazards that the user has not allowed, if there are any."""
+        return refusal(self.hazards, self.staged)
+
+    @cached_property
+    def linked(self) -> bytes:
         if self.target.triple != AMDGCN:
             return self.asm.encode()
         return self._built(
@@ -131,8 +156,10 @@ class CompiledKernel(Program):
         return write_program(self, Path(path))
 
     def build(self) -> CompiledKernel:
-        """Generate the code now, and warn of spills if that needs no GPU."""
+        """Generate the code now, and warn of hazards, and of spills if that needs no GPU."""
         _ = self.resources if self.target.triple == AMDGCN else self.asm
+        if error := self.refusal():
+            warn(str(error))
         return self
 
     def loaded(self, device: Device) -> Function:
@@ -146,11 +173,14 @@ class CompiledKernel(Program):
             self._simulators[checks] = Simulator(self.staged, checks)
         return self._simulators[checks]
 
-    def _assembly(self, llvm_ir: str) -> str:
+    def _assembly(self, llvm_ir: str) -> Checked:
         def generate(toolchain: Toolchain) -> bytes:
-            return toolchain.assembly(llvm_ir, self.target).encode()
+            text = toolchain.assembly(llvm_ir, self.target)
+            is_amd = self.target.triple == AMDGCN
+            return json.dumps(pad_and_check(text, self.target) if is_amd else (text, [])).encode()
 
-        return self._built("assembly", llvm_ir, generate).decode()
+        text, hazards = json.loads(self._built("assembly", llvm_ir, generate))
+        return Checked(text, [Hazard(*fields) for fields in hazards])
 
     def _built(self, what: str, llvm_ir: str, build: Callable[[Toolchain], bytes]) -> bytes:
         toolchain, target = find_toolchain(self.target), self.target

@@ -16,6 +16,7 @@ from concurrent.futures import (
 from contextlib import ExitStack
 from dataclasses import replace
 
+from cktile_jit.assembly import Checked
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.errors import TileError
 from cktile_jit.module import StagedKernel
@@ -47,7 +48,7 @@ def build_all(
         for future in as_completed(futures):
             kernel = futures[future]
             try:
-                toolchain, assembly, code_object = future.result()
+                toolchain, checked, linked = future.result()
             except TileError as error:
                 yield kernel, error.message
                 continue
@@ -58,10 +59,11 @@ def build_all(
                     f"the executor's workers compile with {toolchain}, but this process with "
                     f"{own}; give them the same environment"
                 )
-            kernel.asm = assembly
-            if code_object:
-                kernel.code_object = code_object
-            yield kernel, None
+            kernel.checked = checked
+            if linked:
+                kernel.linked = linked
+            refusal = kernel.refusal()
+            yield kernel, refusal.message if refusal else None
 
 
 def _unusable(error: BaseException) -> TileError:
@@ -72,6 +74,6 @@ def _unusable(error: BaseException) -> TileError:
     )
 
 
-def _build(staged: StagedKernel, link: bool) -> tuple[str, str, bytes | None]:
+def _build(staged: StagedKernel, link: bool) -> tuple[str, Checked, bytes | None]:
     kernel = CompiledKernel(staged)
-    return describe_toolchain(staged.target), kernel.asm, kernel.code_object if link else None
+    return describe_toolchain(staged.target), kernel.checked, kernel.linked if link else None

@@ -9,10 +9,10 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 
 import numpy as np
 
+from cktile_jit.assembly.kinds import LDS_KINDS
 from cktile_jit.backends.driver import Device
 from cktile_jit.errors import TileError
 from cktile_jit.report import Mix
-from cktile_jit.report.kinds import LDS_KINDS
 from cktile_jit.runtime.arguments import Argument, pack
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.compiled import CompiledKernel

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -52,3 +53,12 @@ def test_damaged_files_are_refused(saved, suffix, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ck.TileError, match=message):
         ck.load_kernel(saved)
+
+
+def test_what_the_first_release_saved_still_opens():
+    saved = Path(__file__).with_name("saved_v1")
+    program = ck.load_kernel(saved / "scale.json").program
+    assert program.code_object == (saved / "scale.hsaco").read_bytes()
+    assert program.kernargs(X, X, 2.0) == scale.compile(X, X, 0.5, target="gfx942").kernargs(
+        X, X, 2.0
+    )

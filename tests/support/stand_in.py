@@ -389,7 +389,7 @@ class StandIn:
         source = next(
             compiled
             for compiled in list(self._compiled)
-            if vars(compiled).get("code_object") == kernel.image
+            if vars(compiled).get("linked") == kernel.image
         )
         assert block == (source.block_size, 1, 1)
 

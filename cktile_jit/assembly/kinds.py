@@ -63,6 +63,7 @@ def kinds_of(triple: str) -> list[str]:
     return list(_KINDS[triple])
 
 
+@lru_cache(maxsize=1 << 14)
 def kind_of(instruction: str, triple: str) -> str:
     found = _MATCHERS[triple].match(instruction)
     assert found and found.lastgroup

@@ -1,6 +1,6 @@
 import pytest
 
-from cktile_jit.report.kinds import kind_of, lane_bytes, matrix_flops
+from cktile_jit.assembly.kinds import kind_of, lane_bytes, matrix_flops
 from cktile_jit.targets import AMDGCN, NVPTX
 
 

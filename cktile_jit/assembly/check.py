@@ -1,0 +1,94 @@
+"""Runs the searches over a kernel's assembly."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from cktile_jit.assembly.counters import find_missing_waits
+from cktile_jit.assembly.families import FAMILIES
+from cktile_jit.assembly.flow import Code
+from cktile_jit.assembly.masks import find_lanes_off
+from cktile_jit.assembly.reader import read_assembly
+from cktile_jit.assembly.registers import find_misread_operands
+from cktile_jit.assembly.rules import Finding, Hazard
+from cktile_jit.assembly.spacing import find_short_gaps
+from cktile_jit.errors import TileError
+from cktile_jit.module import NOTE, Note
+from cktile_jit.targets import TARGETS, Target, get_target
+
+_STATED_TARGET = re.compile(r'\.amdgcn_target "[\w.-]*-(gfx\w+)')
+#: The most wait states that one `s_nop` gives on every CDNA.
+_LONGEST_NOP = 8
+
+
+class Checked(NamedTuple):
+    assembly: str
+    hazards: list[Hazard]
+
+
+def check_assembly(asm: str, target: str | Target) -> list[Hazard]:
+    """The hazards in AMDGPU assembly, in order of their lines; empty if there are none.
+
+    It takes any compiler's assembly. A kernel's own `.asm` also says, in comments, what each
+    barrier promises and where the source lets lanes be off.
+    """
+    code, findings = _search(asm, get_target(target))
+    return _as_hazards(code, findings)
+
+
+def pad_and_check(asm: str, target: Target) -> Checked:
+    """The assembly with the wait states that LLVM left out, and the hazards that remain.
+
+    LLVM forgets a product 19 states back (llvm#222040), takes any two products on one accumulator
+    for a chain (llvm#218363), and where two paths lead from a product to its use, may count along
+    the longer. A module has no way to ask for those states.
+    """
+    code, findings = _search(asm, target)
+    missing: dict[int, int] = {}
+    for finding in findings:
+        instruction = code.instructions[finding.at]
+        if finding.short_by and not instruction.inline:
+            missing[instruction.line] = max(missing.get(instruction.line, 0), finding.short_by)
+    if not missing:
+        return Checked(asm, _as_hazards(code, findings))
+    lines = asm.splitlines(keepends=True)
+    for line, states in missing.items():
+        lines[line - 1] = _padding(states, target) + lines[line - 1]
+    padded = "".join(lines)
+    return Checked(padded, check_assembly(padded, target))
+
+
+def _padding(states: int, target: Target) -> str:
+    if FAMILIES[target.family].spacers == "v_":
+        nops = ["v_nop"] * states
+    else:
+        nops = [f"s_nop {min(left, _LONGEST_NOP) - 1}" for left in range(states, 0, -_LONGEST_NOP)]
+    return "".join(f"\t{line}\n" for line in (NOTE + Note.PADDING, *nops))
+
+
+def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
+    if target.family not in FAMILIES:
+        raise TileError(f"only AMD's assembly can be checked, and {target} is not an AMD target")
+    if not isinstance(asm, str):
+        raise TileError(f"the assembly must be text, such as a kernel's `.asm`, not {type(asm)}")
+    stated = _STATED_TARGET.search(asm)
+    if stated and stated[1] in TARGETS and TARGETS[stated[1]].family != target.family:
+        raise TileError(f"this assembly is for {stated[1]}, whose rules are not those of {target}")
+    listing, family = read_assembly(asm, target), FAMILIES[target.family]
+    if not listing.instructions:
+        raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
+    code = Code(listing)
+    return code, [
+        *find_missing_waits(code, family),
+        *find_lanes_off(code),
+        *find_short_gaps(code, family),
+        *find_misread_operands(code, family),
+    ]
+
+
+def _as_hazards(code: Code, findings: list[Finding]) -> list[Hazard]:
+    return [
+        Hazard(rule, code.instructions[at].line, code.instructions[at].text, detail, source)
+        for rule, at, detail, source, _ in sorted(findings, key=lambda finding: finding.at)
+    ]
