@@ -1,0 +1,74 @@
+"""Checks of the ready kernels and of the examples."""
+
+from __future__ import annotations
+
+import io
+import runpy
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from copy import copy
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+import cktile_jit as ck
+from cktile_jit import ops
+from cktile_jit.selftest.check import Check
+from cktile_jit.selftest.inputs import Inputs
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+#: It needs several processes, and launches the kernel of another example.
+_NOT_ALONE = "sharded_gemm"
+
+
+def kernel_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
+    def check(op: Callable[..., Any], inputs: list[NDArray[Any]], *shape: int) -> Check:
+        def launch(*arrays: Any) -> None:
+            op(*arrays[:-1], out=arrays[-1])
+
+        dtype = inputs[0].dtype
+        tolerance = 2 * float(ml_dtypes.finfo(dtype).eps)
+        return Check(f"{op.__name__} {dtype}", launch, (*inputs, np.zeros(shape, dtype)), tolerance)
+
+    for dtype in (ck.float16, ck.bfloat16):
+        x, weight = make.reals(dtype, 130, 104), make.reals(dtype, 104)
+        heads = [make.reals(dtype, 1, 2, 100, 64) for _ in "qkv"]
+        yield check(ops.matmul, [x, make.reals(dtype, 104, 72)], 130, 72)
+        yield check(ops.attention, heads, 1, 2, 100, 64)
+        yield check(ops.softmax, [x], 130, 104)
+        yield check(ops.rmsnorm, [x, weight], 130, 104)
+        yield check(ops.layernorm, [x, weight, weight], 130, 104)
+        yield check(ops.transpose, [make.bits(dtype, 130, 104)], 104, 130)._replace(tolerance=0)
+
+
+def example_checks(target: ck.Target, _: Inputs) -> Iterator[Check]:
+    for path in sorted(EXAMPLES.glob("*.py")):
+        if path.stem != _NOT_ALONE:
+            try:
+                yield from _launches_of(path, target)
+            except ck.TileError:  # To be reported as a check's would be.
+                yield Check(f"examples/{path.name}", partial(_launches_of, path, target), ())
+
+
+def _launches_of(example: Path, target: ck.Target) -> list[Check]:
+    """Simulate an example, which checks itself against NumPy, and note what it launches."""
+    names, found = runpy.run_path(str(example)), []
+
+    def note_and_launch(kernel: Any, grid: Any, /, *args: Any, **named: Any) -> None:
+        launch = partial(type(kernel).launch, kernel, grid, **named)
+        if ck.current_target() == target:  # One that is made for another GPU simulates that.
+            for written in kernel.written_arrays(*args, **named):
+                name, index = f"examples/{example.name}", kernel.argument_names.index(written)
+                found.append(Check(name, launch, tuple(map(copy, args)), 2**-7, index))
+        launch(*args)
+
+    for kernel in names.values():
+        if isinstance(kernel, ck.Kernel):
+            vars(kernel)["launch"] = partial(note_and_launch, kernel)
+    with ck.simulate(target), redirect_stdout(io.StringIO()):
+        names["main"]()
+    return found
