@@ -25,6 +25,7 @@ nav:
       - debugging.md
       - pictures.md
       - report.md
+      - checker.md
       - simulator.md
       - cli.md
   - Tune:
@@ -52,7 +53,7 @@ plugins:
             filters:
               - "!^_"
               # What only the compiler uses.
-              - "!^(anchors|but|carried|check_assumptions|compact|facts|ir|loaded|owners|simulator)$"
+              - "!^(anchors|but|carried|check_assumptions|checked|compact|facts|ir|linked|loaded|owners|refusal|simulator)$"
             inherited_members: true
             members_order: source
             show_if_no_docstring: true
