@@ -35,7 +35,11 @@ class LlvmliteToolchain(Toolchain):
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
 
+    def empty_assembly(self, target: Target) -> str:
+        return _machine(target).emit_assembly(llvm.parse_assembly("", llvm.create_context()))
+
     def assembly(self, llvm_ir: str, target: Target) -> str:
+        self.require(target)
         return _safely(generate, llvm_ir, target).decode()
 
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:

@@ -37,7 +37,14 @@ class NumbaHipToolchain(Toolchain):
             raise self._report_broken(error) from error
         return amdgcn
 
+    def empty_assembly(self, target: Target) -> str:
+        return self._generate("", target)
+
     def assembly(self, llvm_ir: str, target: Target) -> str:
+        self.require(target)
+        return self._generate(llvm_ir, target)
+
+    def _generate(self, llvm_ir: str, target: Target) -> str:
         self.start()
         return llvm_process.run(LLVM, "generate", llvm_ir, target.name, MID_END_LEVEL).decode()
 

@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+from cktile_jit.errors import TileError
 from cktile_jit.targets import AMDGCN, NVPTX, Target
 
 #: Staging leaves straight-line vector code, so the mid-end only tidies up: at this level it inlines
@@ -50,6 +51,23 @@ class Toolchain(ABC):
     @abstractmethod
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
         """The linked AMDGPU code object of a module, whose `assembly` is already at hand."""
+
+    @abstractmethod
+    def empty_assembly(self, target: Target) -> str:
+        """The assembly of an empty module, whose header names the GPU that LLVM has assumed."""
+
+    def require(self, target: Target) -> None:
+        """LLVM takes an unknown GPU for a generic one, and goes on to emit wrong code or to die."""
+        if not _knows(self, target):
+            raise TileError(
+                f"the toolchain {self.name} ({self.version}) does not know {target}; upgrade it, "
+                "or choose the other with CKTILE_TOOLCHAIN"
+            )
+
+
+@cache
+def _knows(toolchain: Toolchain, target: Target) -> bool:
+    return target.name in toolchain.empty_assembly(target)
 
 
 class Resources(NamedTuple):

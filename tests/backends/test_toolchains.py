@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 from llvmlite import ir
@@ -56,6 +57,17 @@ def test_line_directives_name_sites_and_change_no_instruction(name):
     assert any("ck.store_tile" in source for source in sources)
     assert not re.search(r"\.loc\s", compiled.asm)
     assert instructions(compiled.asm_with_sites) == instructions(compiled.asm)
+
+
+@pytest.mark.parametrize("name", AMD)
+def test_the_toolchain_knows_every_amd_target(name):
+    assert re.search(rf'\.amdgcn_target ".*-{name}"', add.compile(X, X, X, target=name).asm)
+
+
+def test_a_target_that_the_toolchain_lacks_is_refused():
+    future = replace(get_target("gfx1153"), name="gfx1159")
+    with pytest.raises(ck.TileError, match=r"toolchain \S+ \(.*\) does not know gfx1159; upgrade"):
+        add.compile(X, X, X, target=future)
 
 
 def check_code_object(image, compiled):
