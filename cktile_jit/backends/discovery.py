@@ -7,9 +7,8 @@ from __future__ import annotations
 
 import os
 from functools import cache
-from importlib.metadata import distributions
-from importlib.util import find_spec
 
+from cktile_jit.backends import rocm
 from cktile_jit.backends.driver import Device, Driver
 from cktile_jit.backends.toolchain import Toolchain
 from cktile_jit.errors import TileError
@@ -64,7 +63,7 @@ def why_no_gpu() -> str:
                 'cuda-bindings is not installed (`pip install ".[cuda]"` in the project\'s folder)'
             )
         return "CUDA sees no device (check CUDA_VISIBLE_DEVICES and `nvidia-smi`)"
-    reasons = [_missing_for_hip()]
+    reasons = [_missing_to_launch()]
     if not os.path.exists(AMD_DEVICE_FILE):
         reasons.insert(0, _NO_AMD_DEVICE)
     elif not reasons[0]:
@@ -74,8 +73,17 @@ def why_no_gpu() -> str:
 
 @cache
 def _missing_for_hip() -> str:
+    return _missing(has_rocm=bool(rocm.location()))
+
+
+def _missing_to_launch() -> str:
+    """A launch needs only HIP of ROCm, and torch's copy will do."""
+    return _missing(has_rocm=bool(rocm.location() or rocm.shared_runtime()))
+
+
+def _missing(has_rocm: bool) -> str:
     lacks = []
-    if not _rocm_location():
+    if not has_rocm:
         lacks.append("ROCm is not installed (see rocm.docs.amd.com, or set ROCM_PATH)")
     if not _installed("numba-hip"):
         lacks.append(
@@ -84,24 +92,16 @@ def _missing_for_hip() -> str:
     return "; ".join(lacks)
 
 
-def _rocm_location() -> str | None:
-    """Where numba-hip's bindings will look for ROCm, if there is any sign of it."""
-    if find_spec("rocm_sdk"):
-        return "the rocm_sdk package"
-    named = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME")
-    return named or ("/opt/rocm" if os.path.isdir("/opt/rocm") else None)
-
-
 def _installed(distribution: str) -> bool:
     """By the distribution's name: numba-hip brings a `cuda.bindings` that is not NVIDIA's."""
-    return any(True for _ in distributions(name=distribution))
+    return rocm.installed_version(distribution) is not None
 
 
 def _broken_rocm(error: Exception, way_round: str) -> TileError:
     besides = "" if os.path.exists(AMD_DEVICE_FILE) else f" Besides, {_NO_AMD_DEVICE}."
     return TileError(
-        f"ROCm ({_rocm_location()}) and numba-hip are installed but do not work: "
-        f"{type(error).__name__}: {error}.{besides} Repair ROCm or correct ROCM_PATH; "
+        f"ROCm ({rocm.location() or rocm.shared_runtime()}) and numba-hip are installed but do not "
+        f"work: {type(error).__name__}: {str(error).rstrip('.')}.{besides} {rocm.advice()}; "
         f"meanwhile, {way_round}"
     )
 
@@ -122,7 +122,7 @@ def _numba_hip() -> Toolchain:
 
 
 def _hip() -> Driver | None:
-    if _missing_for_hip():
+    if _missing_to_launch():
         return None
     try:
         from cktile_jit.backends.hip_driver import HipDriver

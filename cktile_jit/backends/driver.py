@@ -81,8 +81,7 @@ class Driver(ABC):
             return getattr(self.api, function)(*args)
         except RuntimeError as error:  # The bindings look each function up on first use.
             raise TileError(
-                f"{self.name}'s library has no {function} ({error}). "
-                "Install the release that its Python bindings were made for"
+                f"{self.name}'s library has no {function} ({error}). {self.mismatch_advice()}"
             ) from None
 
     def call(self, operation: str, *args: Any, doing: str) -> Any:
@@ -95,6 +94,14 @@ class Driver(ABC):
             )
             raise TileError(f"{self.name} failed {doing}: {cause}. {remedy}".strip())
         return results[0] if results else None
+
+    def mismatch_advice(self) -> str:
+        """What to do if the library is not the one that the bindings expect."""
+        return "Install the release that its Python bindings were made for"
+
+    def why_unknown(self) -> str:
+        """Why an address may belong to no device."""
+        return "Either it was freed, or it is on another vendor's GPU"
 
     @abstractmethod
     def take_error(self, status: Any) -> str:

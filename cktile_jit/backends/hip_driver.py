@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from rocm.bindings import hip
 from rocm.bindings._hip_helpers import HipModuleLaunchKernel_extra
 
+from cktile_jit.backends import rocm
 from cktile_jit.backends.driver import Driver
 
 
@@ -45,6 +46,7 @@ class HipDriver(Driver):
     }
 
     def __init__(self) -> None:
+        rocm.share_runtime()
         status, _ = hip.hipGetDeviceCount()
         absent = status == hip.hipError_t.hipErrorNoDevice
         super().__init__(0 if absent else self.call("count", doing="to count the GPUs"))
@@ -54,6 +56,18 @@ class HipDriver(Driver):
             hip.hipGetLastError()
             return str(hip.hipGetErrorString(status)[1])
         return "no description"
+
+    def mismatch_advice(self) -> str:
+        return rocm.advice()
+
+    def why_unknown(self) -> str:
+        if len(loaded := rocm.loaded_runtimes()) < 2:
+            return super().why_unknown()
+        return (
+            f"This process has loaded several HIP runtimes ({', '.join(loaded)}), and each knows "
+            "only its own memory. Install torch and CuPy for the same one, import them first, and "
+            "call `ck.current_target()` before you use numba-hip"
+        )
 
     def identify(self, ordinal: int) -> tuple[str, str]:
         # numba-hip's own `Device` reports the architecture of device 0 for every device.

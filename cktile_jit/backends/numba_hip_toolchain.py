@@ -5,10 +5,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 from functools import cached_property
-from importlib.metadata import version
 from typing import Any
 
-from cktile_jit.backends import llvm_process
+from cktile_jit.backends import llvm_process, rocm
 from cktile_jit.backends.toolchain import MID_END_LEVEL, Toolchain
 from cktile_jit.errors import TileError
 from cktile_jit.targets import Target
@@ -22,7 +21,8 @@ class NumbaHipToolchain(Toolchain):
     name = "numba-hip"
 
     def __init__(self, report_broken: Callable[[Exception], TileError]) -> None:
-        self.version = f"{version('numba-hip')}, ROCm {version('rocm-bindings-compiler')}"
+        versions = map(rocm.installed_version, ("numba-hip", "rocm-bindings-compiler"))
+        self.version = "{}, ROCm {}".format(*versions)
         self._report_broken = report_broken
 
     def start(self) -> None:
@@ -32,6 +32,7 @@ class NumbaHipToolchain(Toolchain):
     def _amdgcn(self) -> Any:
         llvm_process.start_one(LLVM)
         try:
+            rocm.share_runtime()  # The import loads HIP.
             from numba.hip import amdgcn
         except Exception as error:  # The import runs ROCm's compiler, so anything may come of it.
             raise self._report_broken(error) from error
@@ -67,7 +68,7 @@ class NumbaHipToolchain(Toolchain):
         except RuntimeError as error:
             raise TileError(
                 f"ROCm's comgr could not link the kernel (status {error}); "
-                "AMD_COMGR_REDIRECT_LOGS=stderr shows the linker's messages"
+                f"AMD_COMGR_REDIRECT_LOGS=stderr shows the linker's messages. {rocm.advice()}"
             ) from None
         return bytes(action.result_data_set.get_data("EXECUTABLE", 0).get_data_bytes())
 

@@ -58,8 +58,7 @@ def choose_device(arguments: Mapping[str, Argument]) -> Device | None:
         if ordinal is None:
             raise TileError(
                 f"argument `{name}` lies at {array.address:#x}, which {driver.name} does not know "
-                f"as device memory. Either it was freed, or {array.library.name} has loaded "
-                f"another {driver.name} runtime: install both for the same one"
+                f"as device memory. {driver.why_unknown()}"
             )
         ordinals.setdefault(ordinal, name)
     if len(ordinals) > 1:

@@ -151,7 +151,7 @@ def test_an_error_is_named_even_if_hip_cannot_describe_it(stand_in, monkeypatch)
 
 def test_a_call_that_the_library_lacks_is_named(stand_in, monkeypatch):
     monkeypatch.setitem(find_driver().functions, "synchronize_device", "hipDeviceReset")
-    with pytest.raises(ck.TileError, match=r"library has no hipDeviceReset.*Install"):
+    with pytest.raises(ck.TileError, match=r"library has no hipDeviceReset.*ROCM_PATH"):
         device_for().synchronize()
 
 

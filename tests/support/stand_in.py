@@ -13,9 +13,11 @@ import time
 import weakref
 from dataclasses import dataclass, field
 from enum import IntEnum
+from pathlib import Path
 
 import numpy as np
 
+from cktile_jit.backends import rocm
 from cktile_jit.backends.discovery import find_driver
 from cktile_jit.runtime import CompiledKernel
 from tests.support import code_objects
@@ -81,21 +83,21 @@ def word(pointer, index=0):
 
 
 class StandIn:
-    """Make it before the first call to HIP. It has no GPUs until `plug_in`."""
+    """Make it before the first call to HIP. It has no GPUs until `plug_in`.
 
-    def __init__(self, folder):
-        from rocm.bindings.util import paths
+    It takes the place of ROCm's HIP. If `hidden`, only an alias of its library leads to it.
+    """
 
+    def __init__(self, folder, hidden=False):
         self.lock = threading.RLock()
         self.gpus, self.memory, self.handles, self.calls = [], {}, {}, []
         self.default_streams = [Stream(ordinal) for ordinal in range(len(GPUS))]
         self.fault = self.next_launch_error = None
         self._new_handles = itertools.count(0x10000, 16)
-        self.library, path = build_library(self, folder, Failure)
-        real_path = paths.get_library_path
-        paths.get_library_path = lambda name, *rest: (
-            bytes(path) if name == "amdhip64" else real_path(name, *rest)
-        )
+        path = Path(folder, "hidden.so" if hidden else "libamdhip64.so")
+        self.library = build_library(self, path, Failure)
+        if not hidden:
+            rocm.share_runtime()
 
         # The simulator runs modules, not machine code, so note where each code object comes from.
         self._compiled = weakref.WeakSet()

@@ -3,7 +3,6 @@
 import ctypes
 import subprocess
 import traceback
-from pathlib import Path
 
 TYPES = {
     "b": ("unsigned char", ctypes.c_ubyte),
@@ -38,12 +37,12 @@ def exported(parameters, *aliases):
     return mark
 
 
-def build_library(runtime, folder, failure):
-    """The library and its path. A call returns 0, or the argument of the `failure` it raises."""
+def build_library(runtime, path, failure):
+    """The library, loaded. A call returns 0, or the argument of the `failure` it raises."""
     methods = [
         getattr(runtime, n) for n, m in vars(type(runtime)).items() if hasattr(m, "exported")
     ]
-    source, path = PRELUDE, Path(folder, "libamdhip64.so")
+    source = PRELUDE
     for method in methods:
         parameters, names = method.exported
         declared = ", ".join(f"{TYPES[kind][0]} a{i}" for i, kind in enumerate(parameters))
@@ -63,7 +62,14 @@ def build_library(runtime, folder, failure):
         library.callbacks.append(prototype(_as_status(runtime, method, failure)))
         slot = ctypes.c_void_p.in_dll(library, f"to_{names[0]}")
         slot.value = ctypes.cast(library.callbacks[-1], ctypes.c_void_p).value
-    return library, path
+    return library
+
+
+def build_alias(library, path):
+    """A library that has the functions of another, and is not loaded yet."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    link = ["cc", "-shared", "-Wl,--no-as-needed", library._name, "-xc", "-", "-o", path]
+    subprocess.run(link, input="", text=True, check=True)
 
 
 def _as_status(runtime, method, failure):

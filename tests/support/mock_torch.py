@@ -1,0 +1,67 @@
+"""As much of torch as a launch sees, on the copy of HIP in the folder `lib` beside this file."""
+
+import ctypes
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+hip = ctypes.CDLL(str(Path(__file__).with_name("lib") / "libamdhip64.so"))
+strided, float32 = "strided", "float32"
+_current = [0]
+
+
+def _call(function, *args):
+    status = getattr(hip, function)(*map(ctypes.c_size_t, args))
+    assert status == 0, f"{function} gave {status}"
+
+
+class Tensor:
+    device, layout, is_cpu = SimpleNamespace(type="cuda", index=0), strided, False
+
+    def __init__(self, shape, dtype):
+        self._like, address = np.empty(shape, dtype), ctypes.c_size_t()
+        self.shape, self.dtype = self._like.shape, str(self._like.dtype)
+        _call("hipMalloc", ctypes.addressof(address), self._like.nbytes)
+        self._address = address.value
+
+    def data_ptr(self):
+        return self._address
+
+    def numel(self):
+        return self._like.size
+
+    def stride(self):
+        return tuple(stride // self._like.itemsize for stride in self._like.strides)
+
+    def is_neg(self):
+        return False
+
+    def numpy(self):
+        _call("hipDeviceSynchronize")
+        _call("hipMemcpyDtoH", self._like.ctypes.data, self._address, self._like.nbytes)
+        return self._like.copy()
+
+
+def empty(shape, dtype, device):
+    return Tensor(shape, dtype)
+
+
+def tensor(array):
+    made = Tensor(array.shape, array.dtype)
+    _call("hipMemcpyHtoD", made.data_ptr(), array.ctypes.data, array.nbytes)
+    return made
+
+
+class _TensorGuards:
+    def __init__(self, *known, **dynamic):
+        self.kinds = [(each.dtype, len(each.shape)) for each in known]
+
+    def check(self, *tensors):
+        return self.kinds == [(each.dtype, len(each.shape)) for each in tensors]
+
+
+_C = SimpleNamespace(
+    _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
+    _dynamo=SimpleNamespace(guards=SimpleNamespace(TensorGuards=_TensorGuards)),
+)
