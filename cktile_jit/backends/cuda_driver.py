@@ -45,6 +45,7 @@ class CudaDriver(Driver):
         "fill": "cuMemsetD8Async",
         "synchronize_device": "cuCtxSynchronize",
         "synchronize_stream": "cuStreamSynchronize",
+        "is_capturing": "cuStreamIsCapturing",
         "create_event": "cuEventCreate",
         "destroy_event": "cuEventDestroy",
         "record_event": "cuEventRecord",

@@ -37,6 +37,8 @@ REMEDIES = {
     **dict.fromkeys((400, 709), _HANDLE),
     701: "Use a smaller block or smaller tiles",
     **dict.fromkeys((700, 710, 714, 715, 716, 717, 718, 719), _FAULT),
+    901: "An earlier call has ruined the capture of this stream's graph",
+    906: "While a graph is captured, launch on its stream and not on the default one",
 }
 
 
@@ -94,6 +96,13 @@ class Driver(ABC):
             )
             raise TileError(f"{self.name} failed {doing}: {cause}. {remedy}".strip())
         return results[0] if results else None
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether a stream's work goes into a graph. Not if the driver does not know the stream."""
+        status, state = self.attempt("is_capturing", stream)
+        if status:
+            self.take_error(status)
+        return not status and bool(state)
 
     def mismatch_advice(self) -> str:
         """What to do if the library is not the one that the bindings expect."""

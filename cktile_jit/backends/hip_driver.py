@@ -37,6 +37,7 @@ class HipDriver(Driver):
         "fill": "hipMemsetD8Async",
         "synchronize_device": "hipDeviceSynchronize",
         "synchronize_stream": "hipStreamSynchronize",
+        "is_capturing": "hipStreamIsCapturing",
         "create_event": "hipEventCreateWithFlags",
         "destroy_event": "hipEventDestroy",
         "record_event": "hipEventRecord",

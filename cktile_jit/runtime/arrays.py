@@ -16,9 +16,12 @@ from cktile_jit.backends.driver import plain_handle
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.runtime import dlpack
+from cktile_jit.runtime.capture import is_captured, refuse_in_capture
 from cktile_jit.runtime.grid import integers
 
 _dtype_of = cache(as_dtype)
+#: Workspaces that a graph's replays write to. Nothing tells us when the graph is gone.
+_captured_workspaces: list[Any] = []
 
 
 class Reader(NamedTuple):
@@ -80,6 +83,8 @@ class Library:
     is_exchanged = False
     #: Whether it works on a stream that it does not name, which so cannot wait for a launch.
     hides_stream = False
+    #: Whether memory that it gives out during a capture stays the graph's when it is freed.
+    reserves_for_graphs = False
 
     def describe(self, array: Any) -> Array:
         raise TileError(
@@ -99,6 +104,10 @@ class Library:
         """The GPU that holds a device array, if the driver knows it."""
         driver = find_driver()
         return driver.ordinal_of(address) if driver and address else None
+
+    def stated_ordinal(self, array: Any) -> int | None:
+        """The GPU that the library itself says that a device array is on."""
+        return None
 
     def new(self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Any:
         raise TileError(
@@ -124,7 +133,7 @@ class _NumPy(Library):
 
 
 class _Torch(Library):
-    name = "torch"
+    name, reserves_for_graphs = "torch", True
 
     def reader(self, known: Array, unit_axis: int | None) -> Reader:
         shape = "numel()," if known.ndim == 1 else "shape"  # It need not build a `torch.Size`.
@@ -163,6 +172,9 @@ class _Torch(Library):
         stream = None if tensor.is_cpu else partial(torch._C._cuda_getCurrentRawStream, place.index)
         return Array(address, tuple(tensor.shape), strides, dtype, False, stream, self, tensor)
 
+    def stated_ordinal(self, tensor: Any) -> int:
+        return tensor.device.index
+
     def new(self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Any:
         torch = sys.modules["torch"]
         make = torch.zeros if zeroed else torch.empty
@@ -188,6 +200,9 @@ class _CuPy(Library):
         current, ordinal = sys.modules["cupy"].cuda.get_current_stream, array.data.device_id
         geometry = array.data.ptr, array.shape, array.strides, _dtype_of(array.dtype)
         return Array(*geometry, False, lambda: current(ordinal).ptr, self, array)
+
+    def stated_ordinal(self, array: Any) -> int:
+        return array.data.device_id
 
     def new(self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Any:
         cupy = sys.modules["cupy"]
@@ -227,6 +242,11 @@ class _NumbaHip(Library):
     def new(self, like: Any, shape: tuple[int, ...], dtype: DType, zeroed: bool) -> Any:
         hip, driver = sys.modules["numba.hip"], find_driver()
         assert driver is not None
+        refuse_in_capture(
+            [plain_handle(int(like.stream))],
+            "numba-hip would allocate from the driver",
+            "make the array before the capture, and pass it as `out=` to a ready kernel",
+        )
         ordinal, _ = self._place(like)
         device = driver.devices[driver.current_ordinal() if ordinal is None else ordinal]
         with driver.using(device.ordinal):
@@ -236,10 +256,17 @@ class _NumbaHip(Library):
         return array
 
 
+DLPACK_IN_CAPTURE = (
+    "a launch on an array that comes by DLPack must wait for the GPU",
+    "convert it before the capture, as with `torch.from_dlpack`",
+)
+
+
 class _DLPack(Library):
     name, is_exchanged, hides_stream = "DLPack", True, True
 
     def describe(self, array: Any) -> Array:
+        refuse_in_capture((), *DLPACK_IN_CAPTURE)  # The export itself may wait.
         found = dlpack.read(array)
         strides = _byte_strides(found.shape, found.strides, found.dtype)
         geometry = found.address, found.shape, strides, found.dtype
@@ -312,6 +339,14 @@ def empty_like(array: Any, shape: Sequence[int] | int | None = None, dtype: Any 
 def zeros_like(array: Any, shape: Sequence[int] | int | None = None, dtype: Any = None) -> Any:
     """`empty_like`, zeroed in the order of the stream that a launch on it would use."""
     return _new(array, shape, dtype, zeroed=True)
+
+
+def workspace_like(array: Any, shape: Sequence[int], dtype: DType) -> Any:
+    """`empty_like`, for an array that its maker drops while a captured graph may still use it."""
+    workspace, like = empty_like(array, shape, dtype), describe(array)
+    if like.stream and not like.library.reserves_for_graphs and is_captured(like.stream()):
+        _captured_workspaces.append(workspace)
+    return workspace
 
 
 def _new(array: Any, shape: Any, dtype: Any, zeroed: bool) -> Any:

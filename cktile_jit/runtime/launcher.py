@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import MethodType
@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 from cktile_jit.backends.driver import Device
 from cktile_jit.errors import TileError, describe_locations
 from cktile_jit.runtime.arguments import Argument, pack, read_arguments
-from cktile_jit.runtime.arrays import Array
+from cktile_jit.runtime.arrays import DLPACK_IN_CAPTURE, Array
+from cktile_jit.runtime.capture import is_captured, refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.grid import (
     Grid,
@@ -218,22 +219,35 @@ def _simulate(program: Program, grid: Grid, arguments: Sequence[Argument]) -> No
 def _run(
     program: Program, grid: Grid, arguments: Sequence[Argument], device: Device, stream: int | None
 ) -> None:
-    function = program.loaded(device)
     # An empty array is on no device, so its stream has no say.
-    arrays = [array for array in arguments if isinstance(array, Array) and 0 not in array.shape]
-    # With a stream of their own choosing, users order the work, except that of exchanged arrays,
-    # whose protocols leave that to the consumer.
-    streams = [
-        a.stream() for a in arrays if a.stream and (stream is None or a.library.is_exchanged)
-    ]
-    if stream is None:
-        stream = streams[0] if streams else 0
-    others = set(streams) - {stream}
+    named = zip(program.argument_names, arguments, strict=True)
+    arrays = {name: a for name, a in named if isinstance(a, Array) and 0 not in a.shape}
+    stream, others = _streams(arrays.values(), stream)
+    for name, array in arrays.items():
+        if not array.on_device:
+            what = f"argument `{name}` of {program.name} is on the host, so its launch must wait"
+            refuse_in_capture([stream], what, "move the array to the GPU before the capture")
+        elif array.library.hides_stream:
+            refuse_in_capture([stream], *DLPACK_IN_CAPTURE)
+
+    function = program.loaded(device)
     for other in others:
         device.order(other, stream)
     with mirrored(arguments, program.writes, device, stream) as placed:
         function.launch(grid, stream, pack(program.specs, placed))
     for other in others:
         device.order(stream, other)
-    if any(array.on_device and array.library.hides_stream for array in arrays):
+    if any(array.on_device and array.library.hides_stream for array in arrays.values()):
         device.synchronize(stream)  # Or its library could read it, or reuse it, too early.
+
+
+def _streams(arrays: Iterable[Array], given: int | None) -> tuple[int, list[int]]:
+    """The stream to launch on, and those to join with it before and after."""
+    # With a stream of their own choosing, users order the work, except that of exchanged arrays,
+    # whose protocols leave that to the consumer.
+    own = [a.stream() for a in arrays if a.stream and (given is None or a.library.is_exchanged)]
+    streams = list(dict.fromkeys(own if given is None else [given, *own])) or [0]
+    if len(streams) > 1 and (captured := list(filter(is_captured, streams))):
+        # A graph cannot wait for work outside it.
+        streams = captured if given is None or given in captured else [given, *captured]
+    return streams[0], streams[1:]

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from cktile_jit.backends.discovery import find_driver, why_no_gpu
-from cktile_jit.backends.driver import Device, plain_handle
+from cktile_jit.backends.driver import Device, Driver, plain_handle
 from cktile_jit.errors import TileError, warn
 from cktile_jit.runtime.arguments import Argument
 from cktile_jit.runtime.arrays import Array, describe
+from cktile_jit.runtime.capture import is_captured
 from cktile_jit.runtime.simulation import Simulation, current_simulation
 from cktile_jit.targets import Target, get_target
 
@@ -54,7 +55,7 @@ def choose_device(arguments: Mapping[str, Argument]) -> Device | None:
     for name, array in on_device.items():
         if 0 in array.shape:
             continue
-        ordinal = array.library.ordinal(array.owner, array.address)
+        ordinal = _ordinal_of(array, driver)
         if ordinal is None:
             raise TileError(
                 f"argument `{name}` lies at {array.address:#x}, which {driver.name} does not know "
@@ -67,6 +68,15 @@ def choose_device(arguments: Mapping[str, Argument]) -> Device | None:
             f"the arrays are on different devices: {', '.join(places)}; move them to one"
         )
     return driver.devices[next(iter(ordinals)) if ordinals else driver.current_ordinal()]
+
+
+def _ordinal_of(array: Array, driver: Driver) -> int | None:
+    ordinal = array.library.ordinal(array.owner, array.address)
+    if ordinal is None and array.stream and is_captured(array.stream()):
+        # What a graph allocates is only an address until the graph runs.
+        stated = array.library.stated_ordinal(array.owner)
+        return driver.current_ordinal() if stated is None else stated
+    return ordinal
 
 
 def choose_target(device: Device | None) -> Target:

@@ -11,6 +11,7 @@ from typing import Any
 from cktile_jit.backends.discovery import why_no_gpu
 from cktile_jit.backends.driver import Device
 from cktile_jit.errors import TileError
+from cktile_jit.runtime.capture import refuse_in_capture
 from cktile_jit.runtime.placement import device_for, stream_for, stream_handle
 from cktile_jit.runtime.simulation import current_simulation
 
@@ -65,6 +66,9 @@ def do_bench(
             "`kernel.compile(...).report()` and in a simulated launch's profile"
         )
     handle = stream_for(*arrays) if stream is None else stream_handle(stream)
+    refuse_in_capture(
+        [handle], "do_bench must wait for the GPU", "time the graph's replays after the capture"
+    )
     with stopwatch(device, handle, flush) as watch:
         return watch.time(call, seconds, prepare)
 

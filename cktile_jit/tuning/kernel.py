@@ -230,7 +230,7 @@ class TunedKernel(Kernel):
             if known := self._tunings.get((self._captured(), call)):
                 return known
             show = line if options.progress else lambda *_: None
-            streams = (a.stream() for a in arguments if isinstance(a, Array) and a.stream)
+            streams = [a.stream() for a in arguments if isinstance(a, Array) and a.stream]
             search = Search(
                 name=self.__name__,
                 configs=self._configs(given),
@@ -238,7 +238,7 @@ class TunedKernel(Kernel):
                 arguments=arguments,
                 target=target,
                 device=device,
-                stream=next(streams, 0) if stream is None else stream_handle(stream),
+                streams=(streams or [0]) if stream is None else [stream_handle(stream), *streams],
                 max_spills=options.max_spills,
                 executor=options.executor,
                 progress=options.progress if callable(options.progress) else show,

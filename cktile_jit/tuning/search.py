@@ -16,6 +16,7 @@ from cktile_jit.cache import cached
 from cktile_jit.errors import TileError, TileWarning
 from cktile_jit.report import Report
 from cktile_jit.runtime.arguments import Argument
+from cktile_jit.runtime.capture import refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.grid import Grid
 from cktile_jit.targets import Target
@@ -46,7 +47,8 @@ class Search:
     target: Target
     #: Where to time. With none, the search counts.
     device: Device | None
-    stream: int
+    #: The stream to time on, and then those of the arrays.
+    streams: Sequence[int]
     max_spills: int
     executor: Executor | None
     progress: Callable[[int, int], None]
@@ -65,6 +67,13 @@ class Search:
         def search() -> bytes:
             nonlocal searched
             searched = True
+            if self.device:
+                refuse_in_capture(
+                    self.streams,
+                    f"{self.name} is not tuned for these arguments yet, and timing must wait for "
+                    "the GPU",
+                    "launch it, or call its `tune`, with such arguments before the capture",
+                )
             return json.dumps(self._rank(self._build())).encode()
 
         forget = key is None or self.idle
@@ -161,7 +170,11 @@ class Search:
     def _timed(self) -> Iterator[float]:
         assert self.device
         writes = {index for kernel, _ in self.running.values() for index in kernel.writes}
-        with trying.timer(self.arguments, writes, self.device, self.stream) as time:
+        # They may still be producing the arrays. To wait for the whole device would ruin a capture
+        # in another thread.
+        for stream in set(self.streams):
+            self.device.synchronize(stream)
+        with trying.timer(self.arguments, writes, self.device, self.streams[0]) as time:
             for kernel, grid in self.running.values():
                 yield time(kernel, grid)
 

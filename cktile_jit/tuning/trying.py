@@ -33,7 +33,6 @@ def timer(
     arguments: Sequence[Argument], writes: Collection[int], device: Device, stream: int
 ) -> Iterator[Callable[[CompiledKernel, Grid], float]]:
     """Gives a function that times a kernel. Each run starts from the arrays' present contents."""
-    device.synchronize()  # Any stream may still be producing them.
     with ExitStack() as stack:
         watch = stack.enter_context(stopwatch(device, stream))
         resident = stack.enter_context(mirrored(arguments, (), device, stream))

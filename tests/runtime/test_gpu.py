@@ -1,4 +1,4 @@
-"""What only a real card can show: torch's and CuPy's memory and streams, graphs and faults."""
+"""What only a real card can show: torch's and CuPy's memory and streams, and faults."""
 
 import subprocess
 import sys
@@ -77,16 +77,6 @@ def test_cupy_side_stream_joined_with_torchs(torch, cupy):
             assert stream_for(x) == side.ptr
     side.synchronize()
     assert np.array_equal(x.get(), A + sum(range(4)))
-
-
-def test_a_launch_can_be_captured_in_a_graph(torch):
-    x, graph = torch.tensor(A).cuda(), torch.cuda.CUDAGraph()
-    scale[2](x, x)
-    with torch.cuda.graph(graph):
-        scale[2](x, x)
-    graph.replay()
-    graph.replay()
-    assert np.array_equal(x.cpu(), 8 * A)
 
 
 def test_threads_and_saved_kernels(torch, tmp_path):

@@ -1,6 +1,11 @@
-"""As much of torch as a launch sees, on the copy of HIP in the folder `lib` beside this file."""
+"""As much of torch as a launch sees, on the copy of HIP in the folder `lib` beside this file.
+
+It allocates as torch does with `backend:cudaMallocAsync`.
+"""
 
 import ctypes
+import sys
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +27,7 @@ class Tensor:
     def __init__(self, shape, dtype):
         self._like, address = np.empty(shape, dtype), ctypes.c_size_t()
         self.shape, self.dtype = self._like.shape, str(self._like.dtype)
-        _call("hipMalloc", ctypes.addressof(address), self._like.nbytes)
+        _call("hipMallocAsync", ctypes.addressof(address), self._like.nbytes, _current[-1])
         self._address = address.value
 
     def data_ptr(self):
@@ -36,6 +41,11 @@ class Tensor:
 
     def is_neg(self):
         return False
+
+    def cuda(self):
+        return self
+
+    cpu = cuda
 
     def numpy(self):
         _call("hipDeviceSynchronize")
@@ -61,6 +71,29 @@ class _TensorGuards:
         return self.kinds == [(each.dtype, len(each.shape)) for each in tensors]
 
 
+class CUDAGraph(ctypes.c_size_t):
+    def replay(self):
+        _call("hipGraphLaunch", self.value, _current[-1])
+
+
+@contextmanager
+def _graph(graph, capture_error_mode="global"):
+    stream = ctypes.c_size_t()
+    _call("hipStreamCreateWithFlags", ctypes.addressof(stream), 1)
+    _call("hipStreamBeginCapture", stream.value, 0)
+    _current.append(stream.value)
+    try:
+        yield
+    finally:
+        _call("hipStreamEndCapture", _current.pop(), ctypes.addressof(graph))
+
+
+cuda = sys.modules[f"{__name__}.cuda"] = SimpleNamespace(
+    CUDAGraph=CUDAGraph,
+    graph=_graph,
+    is_initialized=lambda: True,
+    current_stream=lambda: SimpleNamespace(cuda_stream=_current[-1]),
+)
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
     _dynamo=SimpleNamespace(guards=SimpleNamespace(TensorGuards=_TensorGuards)),

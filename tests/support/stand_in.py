@@ -38,6 +38,9 @@ class Error(IntEnum):
     NotFound = 500
     IllegalAddress = 700
     LaunchOutOfResources = 701
+    CaptureUnsupported = 900
+    CaptureInvalidated = 901
+    CaptureIsolation = 905
 
 
 class Failure(Exception):
@@ -52,17 +55,28 @@ class Work:
 
 
 @dataclass(eq=False)
+class Graph:
+    """What a capture records. Its memory is unknown to HIP until the first replay."""
+
+    runs: list = field(default_factory=list)
+    memory: dict = field(default_factory=dict)
+    is_ruined: bool = False
+
+
+@dataclass(eq=False)
 class Stream:
     device: int
     #: Whether it synchronises with the device's default stream.
     blocking: bool = True
     last: Work | None = None
+    graph: Graph | None = None
 
 
 @dataclass(eq=False)
 class Event:
     device: int
-    last: Work | None = None
+    #: The graph, if it was recorded during a capture.
+    last: Work | Graph | None = None
 
 
 @dataclass
@@ -157,6 +171,11 @@ class StandIn:
     def _enqueue(self, handle, run=None, after=None):
         self._check_fault()
         stream = self._get(handle, Stream)
+        if stream.graph:
+            if stream.graph.is_ruined:
+                raise Failure(Error.CaptureInvalidated)
+            stream.graph.runs += [run] if run else []
+            return stream.graph
         default = self.default_streams[stream.device]
         joined = [default] if stream.blocking else []
         if stream is default:
@@ -164,7 +183,16 @@ class StandIn:
         stream.last = Work(run, [after, stream.last, *(other.last for other in joined)])
         return stream.last
 
+    def _outside_captures(self, error=Error.CaptureUnsupported):
+        """As in the strictest mode, torch's default: a call that is unsafe ruins every capture."""
+        graphs = [s.graph for s in self.handles.values() if isinstance(s, Stream) and s.graph]
+        for graph in graphs:
+            graph.is_ruined = True
+        if graphs:
+            raise Failure(error)
+
     def _finish(self, work):
+        self._outside_captures()
         pending = [work] if work else []
         while pending:
             work = pending[-1]
@@ -231,12 +259,21 @@ class StandIn:
 
     @exported("pz")
     def hipMalloc(self, pointer, size):
+        self._outside_captures()
+        self._allocate(pointer, size, self.memory)
+
+    @exported("pzp")
+    def hipMallocAsync(self, pointer, size, stream):
+        graph = self._get(stream, Stream).graph
+        self._allocate(pointer, size, graph.memory if graph else self.memory)
+
+    def _allocate(self, pointer, size, memory):
         self._check_fault()
         if size > MEMORY_BYTES:
             raise Failure(Error.OutOfMemory)
         backing = np.full(size + 256, 0xFF, np.uint8)
         start = backing.ctypes.data + -backing.ctypes.data % 256
-        self.memory[start] = backing, size, self.current
+        memory[start] = backing, size, self.current
         put(pointer, "Q", start)
 
     @exported("p")
@@ -316,7 +353,12 @@ class StandIn:
 
     @exported("ppu")
     def hipStreamWaitEvent(self, stream, event, flags):
-        self._enqueue(stream, after=self._get(event, Event).last)
+        waiting, last = self._get(stream, Stream), self._get(event, Event).last
+        if isinstance(last, Graph) and stream and not waiting.graph:
+            waiting.graph = last
+        elif (last if isinstance(last, Graph) else None) is not waiting.graph:
+            self._outside_captures(Error.CaptureIsolation)
+        self._enqueue(stream, after=last)
 
     @exported("pu")
     def hipEventCreateWithFlags(self, event, flags):
@@ -338,6 +380,33 @@ class StandIn:
         if not (first and last):
             raise Failure(Error.InvalidHandle)
         put(milliseconds, "f", 1e3 * (last.finished_at - first.finished_at))
+
+    # Graphs
+
+    @exported("pi")
+    def hipStreamBeginCapture(self, stream, mode):
+        self._get(stream, Stream).graph = Graph()
+
+    @exported("pp")
+    def hipStreamIsCapturing(self, stream, state):
+        graph = self._get(stream, Stream).graph
+        put(state, "i", 1 + graph.is_ruined if graph else 0)
+
+    @exported("pp")
+    def hipStreamEndCapture(self, stream, handle):
+        graph = self._get(stream, Stream).graph
+        for each in self._streams(self.handles[stream].device):
+            each.graph = None if each.graph is graph else each.graph
+        if graph.is_ruined:
+            raise Failure(Error.CaptureInvalidated)
+        put(handle, "Q", self._new(graph))
+
+    @exported("pp")
+    def hipGraphLaunch(self, handle, stream):
+        graph = self._get(handle, Graph)
+        self.memory.update(graph.memory)
+        for run in graph.runs:
+            self._enqueue(stream, run)
 
     # Modules and launches
 

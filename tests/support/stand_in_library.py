@@ -67,7 +67,6 @@ def build_library(runtime, path, failure):
 
 def build_alias(library, path):
     """A library that has the functions of another, and is not loaded yet."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     link = ["cc", "-shared", "-Wl,--no-as-needed", library._name, "-xc", "-", "-o", path]
     subprocess.run(link, input="", text=True, check=True)
 

@@ -18,7 +18,7 @@ from cktile_jit.ops.flash.kernel import Variant, attention_kernel, copied_width
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
 from cktile_jit.ops.gemm.tables import TUNINGS
 from cktile_jit.ops.scalars import read_flag, read_real
-from cktile_jit.runtime import Array, empty_like
+from cktile_jit.runtime import Array, workspace_like
 
 _DTYPES = ck.float16, ck.bfloat16, ck.float32
 #: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
@@ -61,7 +61,7 @@ def attention(
     if variant.split:
         width = variant.heads[1]
         try:
-            parts = empty_like(out, (*shape[:3], count, width + EXTRA_COLUMNS), ck.float32)
+            parts = workspace_like(out, (*shape[:3], count, width + EXTRA_COLUMNS), ck.float32)
         except ck.TileError:  # An array that only offers a protocol cannot allocate.
             variant = variant._replace(split=False)
         else:

@@ -31,7 +31,7 @@ from cktile_jit.ops.gemm.problem import (
     Source,
     read_problem,
 )
-from cktile_jit.runtime import describe, empty_like, target_for
+from cktile_jit.runtime import describe, target_for, workspace_like
 
 #: An awkward operand is copied first if each of its elements is then used this many times,
 _PACK_FROM_REUSE = 256
@@ -134,7 +134,7 @@ def _workspace(arrays: Sequence[Any], shape: Sequence[int], dtype: DType) -> Any
     """A new array beside these, or None if they only offer a protocol, which cannot allocate."""
     for array in sorted(arrays, key=lambda array: not describe(array).on_device):
         try:
-            return empty_like(array, shape, dtype)
+            return workspace_like(array, shape, dtype)
         except ck.TileError:
             continue
     return None
