@@ -14,7 +14,7 @@ from unittest.mock import patch
 import numpy as np
 
 import cktile_jit as ck
-from benchmarks import Figure
+from benchmarks import Figure, Skipped, missing
 from cktile_jit import staging
 from cktile_jit.assembly import pad_and_check
 from cktile_jit.backends.discovery import find_toolchain
@@ -71,8 +71,10 @@ def ready_kernels(target: str) -> list[Any]:
     return list(dict.fromkeys(launch.kernel for launch in run.launches))
 
 
-def run() -> Iterator[Figure]:
+def run() -> Iterator[Figure | Skipped]:
     yield _cost()
+    why = missing("triton")
+    yield Skipped("hazards in Triton's code", why) if why else _in_tritons_code()
     kernels = {target: ready_kernels(target) for target in TARGETS}
     for title, damage in DAMAGE.items():
         made, found = Counter[str](), Counter[str]()
@@ -85,6 +87,19 @@ def run() -> Iterator[Figure]:
         shares = {f"cktile_jit, {name}": 100 * found[name] / made[name] for name in made}
         note = f"{found.total()} of {made.total()}, compiled with {kernel.toolchain}"
         yield Figure(f"found: one {title}", "%", shares, "higher", note)
+
+
+def _in_tritons_code() -> Figure:
+    from benchmarks.peers.triton_attention import amd_settings, compile_attention
+    from benchmarks.peers.triton_gemm import compile_gemm
+
+    counts = {}
+    for target in TARGETS[1:]:
+        kernels = [compile_gemm(target, (128, 128, 32), 4, axis) for axis in "kn"]
+        kernels += [compile_attention(target, 128, **each) for each in amd_settings(target)]
+        found = [ck.check_assembly(kernel.asm["amdgcn"], target) for kernel in kernels]
+        counts[f"Triton, {target}, {len(kernels)} kernels"] = float(sum(map(len, found)))
+    return Figure("hazards in Triton's code", "count", counts, note="compiled")
 
 
 def _cost() -> Figure:

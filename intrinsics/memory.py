@@ -171,7 +171,10 @@ def buffer_load(dtype: DType, count: int = 1, cache: str | None = None) -> Intri
 
 @cache
 def buffer_store(dtype: DType, count: int = 1, cache: str | None = None) -> Intrinsic:
-    """`buffer_store(value, buffer, lane's byte offset, wave's byte offset)`."""
+    """`buffer_store(value, buffer, lane's byte offset, wave's byte offset)`.
+
+    On CDNA, do not rely on the range check to count the wave's offset. A wide store's never does.
+    """
     nbytes = _access_bytes(dtype, count, cache)
     words = llvm.words(8 * nbytes)
     name = f"llvm.amdgcn.raw.buffer.store.{llvm.suffix(words)}"

@@ -7,7 +7,7 @@ of age n or more. Where paths meet, an access keeps its least age.
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from cktile_jit.assembly.families import COPY, LDS_ACCESS, LDS_STORE, Family
@@ -30,6 +30,7 @@ def find_missing_waits(code: Code, family: Family) -> Iterable[Finding]:
     search = _Search(code, family)
     nothing: Ages = tuple({} for _ in family.queues)
     code.settle(nothing, search.run, _merge)
+    search.check_copies()
     return search.found.values()
 
 
@@ -55,13 +56,8 @@ class _Search:
         # A function waits for everything on its way in and out.
         everything = [(number, 0) for number in range(len(family.queues))]
         self.waits |= dict.fromkeys(code.find("s_swappc"), everything)
-        self.promises = dict(self._promises())
-        self.copy_waits = {
-            at: int(text.removeprefix(Note.COPIES_LEFT))
-            for at, text in code.notes
-            if text.startswith(Note.COPIES_LEFT)
-        }
-        self.events = {*self.waits, *self.promises, *self.copy_waits}
+        self.promises = self._promises()
+        self.events = {*self.waits, *self.promises}
 
     def _limits(self, wait: Operation) -> list[tuple[int, int]]:
         """The queues that a wait ends accesses of, each with how many it leaves."""
@@ -79,20 +75,22 @@ class _Search:
             if queue.counter in counts and (queue.ordered or not counts[queue.counter])
         ]
 
-    def _promises(self) -> Iterator[tuple[int, re.Pattern[str]]]:
+    def _promises(self) -> dict[int, re.Pattern[str]]:
         """What each barrier must finish. One with no note may count its own reads."""
         promised = {
             Note.LDS_BARRIER.value: LDS_ACCESS,
             Note.FULL_BARRIER.value: f"{LDS_ACCESS}|{self.family.full_barrier_waits_for}",
         }
-        notes = {at: promised[text] for at, text in self.code.notes if text in promised}
-        barriers = set(self.code.find(_BARRIER))
-        promise = LDS_STORE
-        for at in sorted({*notes, *barriers, *self.code.blocks}):
-            promise = notes.get(at, LDS_STORE if at in self.code.blocks else promise)
-            if at in barriers:
-                yield at, re.compile(promise)
-                promise = LDS_STORE
+        promises = dict.fromkeys(self.code.find(_BARRIER), LDS_STORE)
+        for start, text in self.code.notes:
+            pending, seen = [start] if text in promised else [], {start}
+            while pending:  # LLVM may have put a branch between the note and its barrier.
+                if (at := pending.pop()) in promises:
+                    promises[at] += f"|{promised[text]}"
+                else:
+                    pending += set(self.code.successors[at]) - seen
+                    seen.update(pending)
+        return {at: re.compile(promise) for at, promise in promises.items()}
 
     def run(self, block: range, ages: Ages) -> Ages:
         operations, joins, events = self.code.operations, self.joins, self.events
@@ -103,7 +101,7 @@ class _Search:
         for at in block:
             name, _, _, reads, writes = operations[at]
             if at in events:
-                self._check_promises(at, flying, issued)
+                self._check_promise(at, flying)
                 for queue, left in self.waits.get(at, ()):
                     newest_ended = issued[queue] - left
                     flying[queue] = {a: n for a, n in flying[queue].items() if n > newest_ended}
@@ -143,19 +141,37 @@ class _Search:
         filled, used = (halves_used(each, load.writes) for each in (load, user))
         return bool(re.match(self.family.keep_halves_apart, user.name)) and filled.isdisjoint(used)
 
-    def _check_promises(self, at: int, flying: list[dict[int, int]], issued: list[int]) -> None:
+    def _check_promise(self, at: int, flying: list[dict[int, int]]) -> None:
         operations = self.code.operations
         if promise := self.promises.get(at):
             for access in (access for queue in flying for access in queue):
                 if promise.match(operations[access].name):
                     detail = f"is reached while {self._name(access)}"
                     self._report("barrier-wait", at, detail, _BARRIER_SOURCE)
-        if at in self.copy_waits:
-            for queue, copies, count in zip(self.family.queues, flying, issued, strict=True):
-                for access, serial in copies.items() if queue.members == COPY else ():
-                    if count - serial >= self.copy_waits[at]:
-                        detail = f"is reached while {self._name(access)}"
-                        self._report("copy-wait", at, detail, self.family.counters_source)
+
+    def check_copies(self) -> None:
+        """Ages tell of each instruction's newest access, but here its oldest matters."""
+        code, copies = self.code, set(self.code.find(COPY))
+        allowed = {
+            at: int(text.removeprefix(Note.COPIES_LEFT))
+            for at, text in code.notes
+            if text.startswith(Note.COPIES_LEFT)
+        }
+
+        def run(block: range, most: int) -> int:
+            for at in block:
+                if most > allowed.get(at, most):
+                    detail = f"is reached with more than {allowed[at]} copies in flight"
+                    self._report("copy-wait", at, detail, self.family.counters_source)
+                for queue, left in self.waits.get(at, ()):
+                    most = min(most, left) if [queue] == self.joins[copy] else most
+                if at in copies:
+                    most = min(most + 1, _OLDEST)
+            return most
+
+        if copies and allowed:
+            copy = code.names(COPY)[0]
+            code.settle(0, run, max)
 
     def _name(self, access: int) -> str:
         instruction = self.code.instructions[access]

@@ -29,6 +29,7 @@ class Part(Enum):
     WRITTEN = "writes"
     READ = "reads"
     USED = "uses"
+    SCALARS = "sets"
     FACTORS = "multiplies"
     #: Nothing, where the same instruction goes on with the very same registers.
     ADDEND = "adds to"
@@ -81,6 +82,8 @@ _STORE = rf"{_MEMORY}(store|atomic\S*$)"
 _SCALAR_LOAD = r"s_(load|buffer_load|memtime|memrealtime|sendmsg_rtn)"
 _MFMA, _VALU = r"v_s?mfma", r"v_(?!s?mfma)"
 _TRANSCENDENTAL = r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_"
+_SETS_SCALARS = r"v_(read(first)?lane|cmp|div_scale|mad_[iu]64|\w+_co_)"
+_DOT = r"v_dot"
 _DOUBLES = r"v_mfma_f64"
 #: The instructions on float32 and float64 inputs, which run in the vector ALU from CDNA3 on.
 _SINGLES = r"v_mfma_f32_\w+[\db]_?f32$"
@@ -109,10 +112,10 @@ def _short_chain(product: str, states: int, source: str) -> Gap:
     return Gap("matrix-spacing", product, Part.WRITTEN, product, Part.ANY_ADDEND, states, source)
 
 
-def _doubles(source: str, addend: int, use: int) -> Iterator[Gap]:
+def _doubles(source: str, followers: str, *, addend: int, use: int) -> Iterator[Gap]:
     large, small = rf"{_DOUBLES}_16x16", rf"{_DOUBLES}_4x4"
-    yield from _after_product(large, source, addend={_DOUBLES: addend}, use=use, memory=18)
-    yield from _after_product(small, source, addend={_DOUBLES: 4}, use=6, memory=9)
+    yield from _after_product(large, source, addend={followers: addend}, use=use, memory=18)
+    yield from _after_product(small, source, addend={followers: 4}, use=6, memory=9)
     yield _short_chain(small, 4, source)
 
 
@@ -130,7 +133,8 @@ def _vector_gaps(source: str, store_states: int) -> Iterator[Gap]:
     yield _late_data("(?!.* soffset)", store_states, source)
     yield Gap("spacing", _VALU, Part.WRITTEN, r"\w+_dpp", Part.READ, 2, source)
     yield Gap("spacing", "v_cmpx", Part.WRITTEN, r"\w+_dpp", Part.MASK, 5, source)
-    yield Gap("spacing", r"v_read(first)?lane", Part.WRITTEN, _ACCESS, Part.READ, 5, source)
+    yield Gap("spacing", _SETS_SCALARS, Part.SCALARS, _ACCESS, Part.READ, 5, source)
+    yield Gap("matrix-spacing", _DOT, Part.WRITTEN, f"(?!{_DOT})", Part.USED, 3, source)
     yield Gap("spacing", "s_", Part.WRITTEN, COPY, Part.LDS_BASE, 1, source)
 
 
@@ -141,13 +145,13 @@ def _cdna2_gaps() -> Iterator[Gap]:
         addend = {r"v_mfma_[fi]32": passes, _DOUBLES: passes + 1}
         yield from _after_product(product, source, addend=addend, use=passes + 3)
         yield _late_addend(product, passes, source)
-    yield from _doubles(source, addend=9, use=11)
+    yield from _doubles(source, _DOUBLES, addend=9, use=11)
     yield from _before_product(source)
     yield from _vector_gaps("CDNA2 4.5", 1)
 
 
-def _mi300_gaps(source: str, extra: int, double_addend: int, double_use: int) -> Iterator[Gap]:
-    """A pass is four cycles. CDNA4 takes `extra` states after most products."""
+def _mi300_gaps(source: str, *, extra: int, after_singles: str) -> Iterator[Gap]:
+    """A pass is four cycles. Most products take `extra` states more than on CDNA3."""
     wide = r"\w+_f8f6f4$"  # With an 8-bit input, they take twice as long.
     shapes = {
         2: r"\w+_4x4x",
@@ -156,16 +160,15 @@ def _mi300_gaps(source: str, extra: int, double_addend: int, double_use: int) ->
         16: rf"\w+_32x32x\d+_2b|(?={wide})\w+_32x32x",
     }
     for passes, shape in shapes.items():
-        product, longer = rf"(?={shape}){_XDL}", extra * (passes > 2)
+        product, longer = rf"(?={shape}){_XDL}", extra if passes > 2 else 0
         addend = {_XDL: passes + 1 + extra, _SINGLES_OR_DOUBLES: passes + 1 + longer}
         yield from _after_product(product, source, addend=addend, use=passes + 3 + longer)
         yield _late_addend(product, passes, source)
     for shape, passes in {"4x4": 2, "16x16": 8, "32x32": 16}.items():
         product = rf"(?=\w+_{shape}x){_SINGLES}"
-        addend = {_SINGLES_OR_DOUBLES if extra else _MFMA: passes}
+        addend = {after_singles: passes}
         yield from _after_product(product, source, addend=addend, use=passes + 2)
     yield _short_chain(r"v_mfma_[fi]32_4x4", 2, source)
-    yield from _doubles(source, double_addend, double_use)
     yield from _before_product(source)
 
 
@@ -177,11 +180,12 @@ def _mi300_vector_gaps(source: str) -> Iterator[Gap]:
     yield Gap("spacing", _VALU, Part.WRITTEN, r"v_read(first)?lane", Part.READ, 1, source)
 
 
-def _cdna(counters_source: str, *gaps: Gap, scaled: bool = False) -> Family:
+def _cdna(
+    counters_source: str, *gaps: Gap, operand_rules: tuple[tuple[str, str], ...] = ()
+) -> Family:
     return Family(
         queues=(
             Queue("vmcnt", rf"(?!flat){_ACCESS}"),
-            Queue("vmcnt", COPY),  # Again, since `async_load_wait` counts only these.
             Queue("lgkmcnt", "ds_"),
             Queue("lgkmcnt", _SCALAR_LOAD, ordered=False, fills_in_order=False),
             Queue("vmcnt", "flat_", ordered=False, fills_in_order=False),
@@ -190,7 +194,7 @@ def _cdna(counters_source: str, *gaps: Gap, scaled: bool = False) -> Family:
         waits={"s_waitcnt": {"vmcnt": ((0, 4), (14, 2)), "lgkmcnt": ((8, 4),)}},
         counters_source=counters_source,
         gaps=gaps,
-        operand_rules=(("scale-register", "CDNA4 7.2.1, llvm#158117"),) * scaled,
+        operand_rules=operand_rules,
     )
 
 
@@ -205,16 +209,23 @@ _GLOBAL_ACCESS = r"(?!scratch)" + _ACCESS
 FAMILIES = {
     "cdna2": _cdna("CDNA2 4.4", *_cdna2_gaps()),
     "cdna3": _cdna(
-        "CDNA3 4.4", *_mi300_gaps("CDNA3 7.5", 0, 9, 11), *_mi300_vector_gaps("CDNA3 4.5")
+        "CDNA3 4.4",
+        *_mi300_gaps("CDNA3 7.5", extra=0, after_singles=_MFMA),
+        *_doubles("CDNA3 7.5", _SINGLES_OR_DOUBLES, addend=9, use=11),
+        *_mi300_vector_gaps("CDNA3 4.5"),
     ),
     "cdna4": _cdna(
         "CDNA4 4.4",
-        *_mi300_gaps("CDNA4 7.6", 1, 17, 19),
+        *_mi300_gaps("CDNA4 7.6", extra=1, after_singles=_SINGLES_OR_DOUBLES),
+        *_doubles("CDNA4 7.6", _SINGLES_OR_DOUBLES, addend=17, use=19),
         *_mi300_vector_gaps("CDNA4 4.5"),
         Gap("spacing", _VALU, Part.WRITTEN, "v_permlane", Part.USED, 2, "CDNA4 4.5"),
-        scaled=True,
+        Gap("spacing", "v_cmpx", Part.WRITTEN, "v_permlane", Part.MASK, 4, "CDNA4 4.5"),
+        operand_rules=(("scale-register", "CDNA4 7.2.1, llvm#158117"),),
     ),
     "rdna3": Family(
+        # The manual promises less order: these follow LLVM's VmemWriteVgprInOrder and
+        # FlatLgkmVMemCountInOrder, on which all compiled code relies.
         queues=(
             Queue("vmcnt", _LOAD),
             Queue("vscnt", _STORE),

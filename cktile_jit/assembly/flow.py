@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -10,6 +9,7 @@ from functools import cache, cached_property
 from itertools import pairwise
 from typing import TypeVar
 
+from cktile_jit import graphs
 from cktile_jit.assembly.operands import decode
 from cktile_jit.assembly.reader import Listing
 from cktile_jit.errors import TileError
@@ -75,7 +75,8 @@ class Code:
     def predecessors(self) -> list[tuple[int, ...]]:
         found: list[tuple[int, ...]] = [(), *zip(range(len(self.operations) - 1))]
         for at in self._jumps:
-            found[at + 1 : at + 2] = [()] * (at + 1 < len(found))
+            if at + 1 < len(found):
+                found[at + 1] = ()
         for at, targets in self._jumps.items():
             for target in targets:
                 found[target] += (at,)
@@ -95,18 +96,8 @@ class Code:
         merge: Callable[[State, State], State],
     ) -> None:
         """`run` each block until no path, back edges included, changes the state at its start."""
-        states = {
-            start: initial for start in self.blocks if not start or not self.predecessors[start]
-        }
-        pending, waiting = sorted(states), set(states)
-        while pending:
-            waiting.remove(start := heapq.heappop(pending))
-            block = self.blocks[start]
-            after = run(block, states[start])
-            for successor in self.successors[block[-1]]:
-                merged = merge(states[successor], after) if successor in states else after
-                if states.get(successor) != merged:
-                    states[successor] = merged
-                    if successor not in waiting:
-                        waiting.add(successor)
-                        heapq.heappush(pending, successor)
+        blocks = self.blocks
+        successors = {start: self.successors[block[-1]] for start, block in blocks.items()}
+        entries = (start for start in blocks if not start or not self.predecessors[start])
+        states = dict.fromkeys(entries, initial)
+        graphs.settle(successors, states, lambda start, state: run(blocks[start], state), merge)

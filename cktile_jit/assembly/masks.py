@@ -71,7 +71,7 @@ def _after(code: Code, block: range, at: int, stack: Stack, copies: int) -> tupl
     if not writes & EXEC:
         if name.startswith("s_xor") and stack:  # The lanes that wait for the `else`.
             stack = (*stack[:-1], stack[-1]._replace(saved_in=stack[-1].saved_in | saved))
-        return stack, copies | saved * name.startswith("s_mov")
+        return stack, copies | saved if name.startswith("s_mov") else copies
     if operands[-1].strip() == "-1":
         return _pushed(stack, _Narrowing(at, saved | copies, is_whole=True)), 0
     restored = [depth for depth, each in enumerate(stack) if each.saved_in & sources]
@@ -83,7 +83,7 @@ def _after(code: Code, block: range, at: int, stack: Stack, copies: int) -> tupl
     if restored and "saveexec" in name and not name.startswith("s_and_"):  # `else`
         stack = stack[: restored[-1]]
     # A loop gathers the lanes that have left it, and an `else` those that it turns off.
-    gathered = sources * name.startswith(("s_andn2_b", "s_and_not1_b", "s_xor_b"))
+    gathered = sources if name.startswith(("s_andn2_b", "s_and_not1_b", "s_xor_b")) else 0
     return _pushed(stack, _Narrowing(at, saved | copies | gathered)), 0
 
 

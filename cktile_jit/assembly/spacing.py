@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cktile_jit.assembly.families import Family, Gap, Part
 from cktile_jit.assembly.flow import Code
-from cktile_jit.assembly.operands import EXEC, M0, VECTORS, Operation, name_of
+from cktile_jit.assembly.operands import EXEC, M0, SCALARS, VECTORS, Operation, name_of
 from cktile_jit.assembly.rules import Finding
 
 
@@ -23,7 +23,8 @@ def _addend(product: Operation) -> int:
 def _factors(product: Operation) -> int:
     registers = 0
     for place, each in enumerate(product.registers[1:], 1):
-        registers |= each * (place != 3 or _is_sparse(product))
+        if place != 3 or _is_sparse(product):
+            registers |= each
     return registers
 
 
@@ -36,6 +37,7 @@ _PARTS: dict[Part, Callable[[Operation], int]] = {
     Part.WRITTEN: lambda operation: operation.writes,
     Part.READ: lambda operation: operation.reads,
     Part.USED: lambda operation: operation.reads | operation.writes,
+    Part.SCALARS: lambda operation: operation.writes & SCALARS & ~EXEC,
     Part.FACTORS: _factors,
     Part.ADDEND: _addend,
     Part.ANY_ADDEND: _addend,
@@ -58,7 +60,8 @@ def find_short_gaps(code: Code, family: Family) -> Iterable[Finding]:
     for gap in family.gaps:
         if (firsts := code.count(gap.first)) and (seconds := code.count(gap.second)):
             forwards = firsts <= seconds or gap.states > 2
-            walks[(*(gap[1:3] if forwards else gap[3:5]), forwards)].append(gap)
+            rarer = (gap.first, gap.first_part) if forwards else (gap.second, gap.second_part)
+            walks[(*rarer, forwards)].append(gap)
 
     found: dict[tuple[str, int], Finding] = {}
     for (pattern, part, forwards), gaps in walks.items():

@@ -1,20 +1,18 @@
 """Keeps the instructions in which lanes cooperate under the mask that the source gives them.
 
 Those that LLVM might sink into a branch come with an anchor. An anchor also holds back the
-scheduler, so each one that the result's other uses make needless is dropped here. Then notes tell
+scheduler, so needless ones are dropped here, and the rest moved out of its way. Then notes tell
 `check_assembly` under which masks such instructions belong.
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from functools import cache
 
 from llvmlite import ir
 
 from cktile_jit.intrinsics import pins
-from cktile_jit.intrinsics.llvm import VOID, Verbatim
+from cktile_jit.intrinsics.llvm import VOID
 from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL, Note
 from cktile_jit.passes.graph import Graph
 
@@ -23,20 +21,15 @@ _COOPERATIVE = re.compile(
     r"cktile\.numba\.|llvm\.amdgcn\.(mfma|smfmac|wmma|swmmac|permlane|\w+\.dpp|wave\.reduce"
     r"|ds\.(swizzle|b?permute|read\.tr)|global\.load\.tr)"
 )
-_ANCHORED = re.compile(r"llvm\.amdgcn\.(mfma|wmma|permlane)")
-#: Calls that leave no code behind, and so hold nothing in place.
-_VANISHING = (ASSERT_SYMBOL, PRINT_SYMBOL, "llvm.assume")
-_EVERY_BLOCK = -1
 
 
 def keep_lanes_together(kernel: ir.Function) -> None:
     for function in kernel.module.functions:
-        if function.is_declaration:
-            continue
-        graph = Graph(function)
-        if blocks := [block for block in graph.order if any(map(_cooperates, block.instructions))]:
-            if function is kernel:  # Only here are all of a result's uses in sight.
-                _drop_needless_anchors(graph)
+        if not function.is_declaration:
+            graph = Graph(function)
+            blocks = [each for each in graph.successors if any(map(_cooperates, each.instructions))]
+            for block in blocks:
+                _thin_anchors(block)
             _add_notes(graph, blocks)
 
 
@@ -49,47 +42,28 @@ def _cooperates(instruction: ir.Instruction) -> bool:
     return is_assembly or bool(_COOPERATIVE.match(_callee(instruction)))
 
 
-def _drop_needless_anchors(graph: Graph) -> None:
-    """An instruction can sink no further than the deepest block that dominates all its uses."""
-    if not any(pins.is_anchor(each) for block in graph.order for each in block.instructions):
-        return
-    dominators, always_leads = graph.dominators, cache(graph.always_leads)
-    # For each value that may be used, the blocks that dominate all the uses that are sure to stay.
-    above: dict[ir.Value, int] = {}
+def _thin_anchors(block: ir.Block) -> None:
+    """An instruction needs no anchor if its result leads to a store or to another's anchor.
 
-    def use(values: Iterable[ir.Value], place: int) -> None:
-        for value in values:
-            if isinstance(value, ir.Instruction):
-                above[value] = above.get(value, _EVERY_BLOCK) & place
-
-    for block in graph.order:
-        for phi in _phis(block):
-            for value, source in phi.incomings:
-                is_real = len(phi.incomings) > 1 and source in dominators
-                use([value], dominators[source] if is_real else _EVERY_BLOCK)
-
-    for block in reversed(graph.order):
-        kept = []
-        for instruction in reversed(block.instructions):
-            if pins.is_anchor(instruction):
-                uses = above.get(_anchored(instruction))
-                if uses is None or (uses > 0 and always_leads(block, graph.deepest(uses))):
-                    continue
-                kept.append(instruction)
-            if instruction is block.terminator or _callee(instruction) in _VANISHING:
-                use(instruction.operands, _EVERY_BLOCK)
-            elif instruction.type == VOID:
-                use(instruction.operands, dominators[block])
-            elif instruction in above or _may_have_effects(instruction):
-                use(instruction.operands, above.get(instruction, _EVERY_BLOCK))
-        # At the end of its block, an anchor has nothing left to hold back.
-        *body, terminator = (each for each in block.instructions if not pins.is_anchor(each))
-        block.instructions[:] = [*body, *reversed(kept), terminator]
+    Only uses in its own block count, since LLVM may merge or delete any branch.
+    """
+    held: set[ir.Value] = set()
+    body, anchors = [], []
+    for instruction in reversed(block.instructions[:-1]):
+        if not pins.is_anchor(instruction):
+            body.append(instruction)
+        elif _anchored(instruction) not in held:
+            anchors.append(instruction)
+        else:
+            continue
+        if instruction in held or (instruction.type == VOID and not _vanishes(instruction)):
+            held.update(each for each in instruction.operands if isinstance(each, ir.Instruction))
+    # At the end of its block, an anchor has nothing left to hold back.
+    block.instructions[:-1] = [*reversed(body), *reversed(anchors)]
 
 
-def _may_have_effects(instruction: ir.Instruction) -> bool:
-    is_opaque = isinstance(instruction, ir.CallInstr | Verbatim)
-    return is_opaque and not _ANCHORED.match(_callee(instruction))
+def _vanishes(instruction: ir.Instruction) -> bool:
+    return _callee(instruction) in (ASSERT_SYMBOL, PRINT_SYMBOL, "llvm.assume")
 
 
 def _anchored(anchor: ir.Instruction) -> ir.Instruction:

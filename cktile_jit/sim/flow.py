@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from cktile_jit import graphs
+
 
 class Loop(NamedTuple):
     """The positions of its first and last blocks."""
@@ -22,7 +24,7 @@ def exits_first(
     successors: Mapping[str, Sequence[str]], barriers: Iterable[str]
 ) -> dict[str, list[str]]:
     """At each branch, put first the ways that lead to no barrier, so that lanes return in time."""
-    predecessors, pending, leading = _predecessors(successors), list(barriers), set()
+    predecessors, pending, leading = graphs.predecessors(successors), list(barriers), set()
     while pending:
         if (label := pending.pop()) not in leading:
             leading.add(label)
@@ -32,8 +34,8 @@ def exits_first(
 
 def order_blocks(successors: Mapping[str, Sequence[str]]) -> tuple[list[str], list[Loop]]:
     """The reachable blocks, each loop in one piece, and the loops with inner ones first."""
-    rank = {label: n for n, label in enumerate(_reverse_postorder(successors))}
-    predecessors = _predecessors({label: successors[label] for label in rank})
+    rank = {label: n for n, label in enumerate(graphs.reverse_postorder(successors))}
+    predecessors = graphs.predecessors({label: successors[label] for label in rank})
 
     enclosing_heads: dict[str, list[int]] = {label: [] for label in rank}
     for head in rank:
@@ -55,25 +57,3 @@ def order_blocks(successors: Mapping[str, Sequence[str]]) -> tuple[list[str], li
             inner_ends = [inner.end for inner in loops if inner.head <= last]
             loops.append(Loop(first, max([last, *inner_ends])))
     return order, loops
-
-
-def _predecessors(successors: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    predecessors: dict[str, list[str]] = {label: [] for label in successors}
-    for label, ways in successors.items():
-        for way in ways:
-            predecessors[way].append(label)
-    return predecessors
-
-
-def _reverse_postorder(successors: Mapping[str, Sequence[str]]) -> list[str]:
-    entry = next(iter(successors))
-    seen, finished = {entry}, []
-    path = [(entry, reversed(successors[entry]))]
-    while path:
-        label = next((label for label in path[-1][1] if label not in seen), None)
-        if label is None:
-            finished.append(path.pop()[0])
-        else:
-            seen.add(label)
-            path.append((label, reversed(successors[label])))
-    return finished[::-1]

@@ -105,6 +105,17 @@ def test_only_the_newest_copies_stay_in_flight(count, is_safe):
     assert found(code) == ([] if is_safe else ["copy-wait s_barrier"])
 
 
+@pytest.mark.parametrize("count, is_safe", [(1, True), (2, False)])
+def test_copies_pile_up_round_a_loop(count, is_safe):
+    wait = f"s_waitcnt vmcnt({count}) | {NOTE}{Note.COPIES_LEFT}1"
+    assert (not found(f".L1: | {COPY} | {wait} | s_cbranch_scc0 .L1")) == is_safe
+
+
+def test_a_promise_holds_across_a_branch():
+    code = f"ds_read_b32 v1, v0 | {NOTE}{Note.LDS_BARRIER} | s_branch .L1 | .L1: | s_barrier"
+    assert found(code) == ["barrier-wait s_barrier"]
+
+
 LENGTH = 9
 STEPS = st.one_of(
     st.tuples(st.sampled_from(["load", "use", "wait"]), st.integers(0, 2)),

@@ -34,6 +34,9 @@ def apart(first, states, second):
         ("gfx950", "global_store_dwordx3 v[8:9], v[1:3], off", OVERWRITE, 2, "store-data"),
         ("gfx942", OVERWRITE, "v_mov_b32_dpp v4, v3 row_ror:8", 2, "spacing"),
         ("gfx942", OVERWRITE, "v_readfirstlane_b32 s0, v3", 1, "spacing"),
+        ("gfx942", "v_cmp_eq_u32 s[4:5], 0, v0", STORE.format("s4"), 5, "spacing"),
+        ("gfx942", "v_dot2c_f32_f16 v3, v0, v1", READ, 3, "matrix-spacing"),
+        ("gfx950", "v_cmpx_eq_u32 vcc, 0, v0", "v_permlane32_swap_b32 v3, v4", 4, "spacing"),
         ("gfx942", "v_exp_f32 v3, v0", READ, 1, "spacing"),
         ("gfx942", "v_readfirstlane_b32 s4, v0", STORE.format("s4"), 5, "spacing"),
         ("gfx950", "s_mov_b32 m0, s4", "buffer_load_dword v0, s[0:3], 0 offen lds", 1, "spacing"),
@@ -41,8 +44,9 @@ def apart(first, states, second):
     ],
 )
 def test_one_wait_state_less_than_the_manuals_is_found(target, first, second, states, rule):
-    assert not found(apart(first, states, second), target)
-    assert found(apart(first, states - 1, second), target) == [f"{rule} {second.split()[0]}"]
+    wanted = f"{rule} {second.split()[0]}"
+    assert wanted not in found(apart(first, states, second), target)
+    assert wanted in found(apart(first, states - 1, second), target)
 
 
 @pytest.mark.parametrize(

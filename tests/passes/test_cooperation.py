@@ -60,6 +60,24 @@ def made_in_a_branch(x, thread, turns, make):
         ck.store_scalar(x, thread, make())
 
 
+@ck.tile_function
+def in_two_like_branches(x, thread, turns, make):
+    other = make()
+    if thread < 8:
+        ck.store_scalar(x, thread, other)
+    if thread < 8:
+        ck.store_scalar(x, thread + 8, other)
+
+
+@ck.tile_function
+def in_a_branch_and_an_impossible_one(x, thread, turns, make):
+    other = make()
+    if thread < 0:
+        ck.store_scalar(x, 0, other)
+    if thread < 8:
+        ck.store_scalar(x, thread, other)
+
+
 def compiled(use):
     return exchange.compile(np.zeros(64, np.int32), 3, use=use, target="gfx1100")
 
@@ -68,7 +86,9 @@ def compiled(use):
     "use, anchors",
     [
         (at_once, 0),
-        (after_a_branch, 0),
+        (after_a_branch, 1),
+        (in_two_like_branches, 1),
+        (in_a_branch_and_an_impossible_one, 1),
         (made_in_a_branch, 0),
         (in_a_branch, 1),
         (after_a_return, 1),
