@@ -15,7 +15,7 @@ import numpy as np
 
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
-from cktile_jit import staging
+from cktile_jit import compile as compiler
 from cktile_jit.assembly import pad_and_check
 from cktile_jit.backends.discovery import find_toolchain
 
@@ -112,7 +112,7 @@ def _cost() -> Figure:
 
     for target in map(ck.get_target, (_WARM_UP, *TARGETS)):
         seconds.clear()
-        with patch.object(staging, "stage", partial(timed, staging.stage)):
+        with patch.object(compiler, "stage", partial(timed, compiler.stage)):
             kernels = ready_kernels(target.name)
         gc.freeze()  # One collection of all that Numba has imported outlasts every check.
         for kernel in kernels:

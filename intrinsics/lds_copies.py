@@ -23,8 +23,8 @@ from cktile_jit.intrinsics.types import Pointer, Space
 from cktile_jit.module import Note
 from cktile_jit.targets import Target
 
-#: The most that gfx9's counter of memory instructions holds.
-_MAX_VMCNT = 63
+#: The most that a wait can leave. gfx9's counter holds one more, which means no wait.
+MOST_IN_FLIGHT = 62
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ def wait(groups: int = 0, copies: int = 0) -> Intrinsic:
 
     def waitcnt(builder: ir.IRBuilder, _: Target) -> None:
         # vmcnt is split over bits 0-3 and 14-15; the other counters' fields are all ones.
-        count = min(copies, _MAX_VMCNT - 1)
+        count = min(copies, MOST_IN_FLIGHT)
         llvm.call(
             builder, "llvm.amdgcn.s.waitcnt", VOID, I32(count >> 4 << 14 | 0xF70 | count & 15)
         )

@@ -1,5 +1,7 @@
-"""Work on a module's finished control-flow graph.
+"""Work on a kernel's finished control-flow graph. `compile.py` lists these in order.
 
-graph         edges and dominators
+fences        orders a wave's own accesses to LDS
+masks         names the lanes that such a fence waits for, on NVIDIA's GPUs
+waits         counts the copies to LDS that each wait may leave in flight
 cooperation   keeps matrix and cross-lane instructions under the mask that the source gives them
 """

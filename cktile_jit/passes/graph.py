@@ -15,6 +15,13 @@ class Graph:
         every = {block: _successors(block.terminator) for block in function.blocks}
         self.successors = {block: every[block] for block in graphs.reverse_postorder(every)}
         self.predecessors = graphs.predecessors(self.successors)
+        places = {block: place for place, block in enumerate(self.successors)}
+        self.loop_headers = {
+            way
+            for block, ways in self.successors.items()
+            for way in ways
+            if places[way] <= places[block]
+        }
 
     def start_of_run(self, block: ir.Block) -> ir.Block:
         """The first of the blocks that LLVM will merge with this one."""

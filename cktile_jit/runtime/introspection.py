@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from cktile_jit.errors import is_library_module
-from cktile_jit.staging.snapshots import MAX_TABLE_BYTES
+from cktile_jit.frontend.snapshots import MAX_TABLE_BYTES
 
 OURS = "cktile_jit"
 VALUES = (int, float, str)

@@ -42,7 +42,7 @@ class Kernel(Launcher):
     __qualname__: str
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        from cktile_jit.staging import TileFunction  # Saved kernels launch without Numba.
+        from cktile_jit.frontend.functions import TileFunction
 
         super().__init__(*_checked_parameters(function))
         self._body = TileFunction(function)
@@ -154,7 +154,7 @@ class Kernel(Launcher):
             captured, key = self._captured(), call_key()
             known = self._compiled[captured]
             if key not in known:
-                from cktile_jit.staging import stage
+                from cktile_jit.compile import stage
 
                 placed_fields(specs)
                 compiled = CompiledKernel(stage(self._body, specs, constants, target, block_size))

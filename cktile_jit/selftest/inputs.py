@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
+from cktile_jit.emit.values import call
 from cktile_jit.intrinsics.define import instruction
 from cktile_jit.intrinsics.memory import make_buffer
 from cktile_jit.intrinsics.types import Pointer, Space
-from cktile_jit.staging.values import call
 
 
 class Inputs:

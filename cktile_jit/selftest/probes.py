@@ -18,6 +18,7 @@ from numba import types
 
 import cktile_jit as ck
 from cktile_jit.backends.discovery import find_toolchain
+from cktile_jit.emit.values import call
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.memory import BUFFER
@@ -25,7 +26,6 @@ from cktile_jit.runtime.hazards import SWITCH
 from cktile_jit.selftest.inputs import buffer_over
 from cktile_jit.selftest.questions import Question
 from cktile_jit.selftest.sequences import CLOBBERED, PROBES, WAVE_BYTES, Probe
-from cktile_jit.staging.values import call
 
 #: A wave that has its SIMD to itself issues soonest; a full card keeps its memory busiest.
 GRIDS, THREADS = (8, 2048), 256

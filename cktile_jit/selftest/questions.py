@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
+from cktile_jit.emit.values import call
 from cktile_jit.intrinsics.memory import buffer_load
 from cktile_jit.selftest.inputs import buffer_over, whole
 from cktile_jit.sim.families import family_of
-from cktile_jit.staging.values import call
 
 
 class Question(NamedTuple):

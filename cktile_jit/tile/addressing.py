@@ -10,16 +10,15 @@ from typing import Any, TypeVar, cast
 from llvmlite import ir
 
 from cktile_jit.dtypes import DType, bool_, int32, int64, uint32
+from cktile_jit.emit.control import fork, loop_depth
+from cktile_jit.emit.debugging import assertion
+from cktile_jit.emit.entry import LDS_BASE
+from cktile_jit.emit.operators import apply
+from cktile_jit.emit.registers import Pack, splat
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import Scalar, Value, as_scalar, call, constant, convert
 from cktile_jit.intrinsics import arithmetic, memory
 from cktile_jit.intrinsics.types import Pointer, Space
-from cktile_jit.staging.branches import fork
-from cktile_jit.staging.debugging import assertion
-from cktile_jit.staging.entry import LDS_BASE
-from cktile_jit.staging.labels import loop_depth
-from cktile_jit.staging.operators import apply
-from cktile_jit.staging.registers import Pack, splat
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import Scalar, Value, as_scalar, call, constant, convert
 from cktile_jit.tile.coordinate import Bound
 from cktile_jit.tile.index import Index, Term, emit
 from cktile_jit.tile.plan import Access, Planner

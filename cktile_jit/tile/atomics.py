@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from cktile_jit.dtypes import bfloat16, float16
+from cktile_jit.emit.control import fork
+from cktile_jit.emit.registers import Pack, splat
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call, constant
 from cktile_jit.intrinsics import atomics
-from cktile_jit.staging.branches import fork
-from cktile_jit.staging.registers import Pack, splat
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call, constant
 from cktile_jit.tile.addressing import Addressing, BufferAddressing
 from cktile_jit.tile.plan import Access
 from cktile_jit.tile.scalars import at_element, storable

@@ -7,6 +7,9 @@ from functools import cache
 from typing import Any, Literal
 
 from cktile_jit.dtypes import bit_width, register_bits, uint32
+from cktile_jit.emit.registers import Pack, Registers, bitcast, splat
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic
 from cktile_jit.layout import (
@@ -14,9 +17,6 @@ from cktile_jit.layout import (
     make_naive_tensor_descriptor_packed,
     make_swizzled_descriptor,
 )
-from cktile_jit.staging.registers import Pack, Registers, bitcast, splat
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call
 from cktile_jit.tile import exchange
 from cktile_jit.tile.alignment import broadcast_lengths, corresponding_elements
 from cktile_jit.tile.lanes import shuffle, shuffle_xor

@@ -12,12 +12,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from cktile_jit.dtypes import bit_width
+from cktile_jit.emit.registers import Pack
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call
 from cktile_jit.intrinsics.cooperative import CooperativeLoad, cooperative_loads
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.digits import canonical
-from cktile_jit.staging.registers import Pack
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call
 from cktile_jit.tile.addressing import Addressing, all_of
 from cktile_jit.tile.alignment import low_bits
 from cktile_jit.tile.plan import Plan, Planner, Run, TooWide

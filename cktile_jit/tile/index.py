@@ -14,12 +14,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cktile_jit.dtypes import int32, int64, is_integer
+from cktile_jit.emit.facts import Facts, result_facts
+from cktile_jit.emit.operators import apply
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform
+from cktile_jit.emit.values import Scalar, as_index, as_scalar, convert, describe
 from cktile_jit.errors import TileError
-from cktile_jit.staging.facts import Facts, result_facts
-from cktile_jit.staging.operators import apply
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.uniformity import Uniform
-from cktile_jit.staging.values import Scalar, as_index, as_scalar, convert, describe
 
 Result = TypeVar("Result")
 

@@ -8,12 +8,12 @@ from typing import Any
 from llvmlite import ir
 
 from cktile_jit.dtypes import bit_width, int32, register_bits
+from cktile_jit.emit.registers import Pack, Registers, bitcast
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import Scalar, Vector, as_scalar, call, convert, in_registers
 from cktile_jit.intrinsics import lanes
 from cktile_jit.intrinsics.types import llvm_type
 from cktile_jit.layout.arguments import as_int
-from cktile_jit.staging.registers import Pack, Registers, bitcast
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import Scalar, Vector, as_scalar, call, convert, in_registers
 
 
 def shuffle_xor(value: Any, mask: int) -> Any:

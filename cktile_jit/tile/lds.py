@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype
+from cktile_jit.emit.carried import Alternatives
+from cktile_jit.emit.control import innermost_loop
+from cktile_jit.emit.effects import Release, mark
+from cktile_jit.emit.trace import current_trace
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor, make_padded_descriptor, make_swizzled_descriptor
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.module import LdsAllocation
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.staging.labels import innermost_loop
-from cktile_jit.staging.shapes import Alternatives
-from cktile_jit.staging.trace import current_trace
 from cktile_jit.tile.ordering import block_sync_lds
 from cktile_jit.tile.view import TensorView, as_view
 
@@ -46,7 +47,7 @@ def make_lds_view(
 
 
 def release_lds(*views: TensorView) -> None:
-    """End a phase: wait at a barrier, and let later LDS views use these views' memory."""
+    """End a phase: wait for these views' copies and at a barrier, then free their memory."""
     for view in views:
         if as_view(view).space is not Space.LDS:
             raise TileError(f"only LDS can be released, but this is a {view!r}")
@@ -57,6 +58,7 @@ def release_lds(*views: TensorView) -> None:
                 "release it after the loop, or make it inside"
             )
         findings.released |= dict.fromkeys(view.owners, current_trace().builder.block)
+        mark(Release(frozenset(view.owners)))
     block_sync_lds()
 
 

@@ -11,22 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cktile_jit.dtypes import bool_
-from cktile_jit.errors import TileError, user_locations
+from cktile_jit.emit.control import fork
+from cktile_jit.emit.effects import Commit, Copy, Wait, mark
+from cktile_jit.emit.rehearsal import not_rehearsed
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call, convert
+from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import lds_copies
 from cktile_jit.intrinsics.lds_copies import LdsCopy
-from cktile_jit.intrinsics.llvm import I32
 from cktile_jit.intrinsics.types import Space
+from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_int, is_power_of_two
-from cktile_jit.module import Fallback
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.staging import context
-from cktile_jit.staging.branches import fork
-from cktile_jit.staging.labels import innermost_loop
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call, convert
 from cktile_jit.tile.addressing import Addressing, BufferAddressing
 from cktile_jit.tile.index import Index
-from cktile_jit.tile.ordering import copying, forget_fences
+from cktile_jit.tile.ordering import copying
 from cktile_jit.tile.plan import Access, Planner, Run, TooWide, acts_as_one, runs_along
 from cktile_jit.tile.threads import get_warp_size, wave_id
 from cktile_jit.tile.transfer import distribution_for, load_tile, store_tile
@@ -60,9 +59,14 @@ def async_load_tile(
             "`async_load_tile` copies to LDS from an array, between windows of one shape and type; "
             f"but this is to a {destination!r} from a {source!r}"
         )
-    distribution, trace = distribution_for(source, distribution), current_trace()
-    if trace.rehearsing:
-        return
+    _copy(destination, source, distribution_for(source, distribution), cache)
+
+
+@not_rehearsed
+def _copy(
+    destination: TileWindow, source: TileWindow, distribution: Distribution, cache: str | None
+) -> None:
+    trace = current_trace()
     reader, writer = Planner(source, distribution), Planner(destination, distribution)
 
     def through_registers() -> None:
@@ -87,7 +91,7 @@ def async_load_tile(
 
 
 def _issue(copies: _Copies, reader: Planner, writer: Planner, cache: str | None) -> None:
-    trace, row = current_trace(), copies.row
+    row = copies.row
     source, destination = (
         (Addressing if row.scatters else BufferAddressing)(reader),
         Addressing(writer),
@@ -101,8 +105,7 @@ def _issue(copies: _Copies, reader: Planner, writer: Planner, cache: str | None)
             else:
                 operands = source.pointer(access.offset), convert(source.is_inside(access), bool_)
             call(row.copy(cache), destination.pointer(offset), *operands)
-            trace.findings.open_copies.append((trace.builder.block, innermost_loop()))
-    trace.findings.commits = []
+            mark(Copy(frozenset(writer.window.view.owners)))
 
 
 def _scattered(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
@@ -206,53 +209,9 @@ def _inverse_layout(writer: Planner) -> tuple[Index, Any]:
 
 def async_load_commit() -> None:
     """Close a group: the copies that were started since the last one."""
-    trace = current_trace()
-    findings = trace.findings
-    certain = (
-        trace.has_passed(block) and loop is innermost_loop() for block, loop in findings.open_copies
-    )
-    findings.copy_groups.append(sum(certain))
-    _commit()
-
-
-def _commit() -> None:
-    trace = current_trace()
-    trace.findings.open_copies.clear()
-    if trace.findings.commits is not None:
-        trace.findings.commits.append(trace.builder.block)
-    if lds_copies.lds_copies(trace.target):
-        call(lds_copies.commit)
+    mark(Commit())
 
 
 def async_load_wait(pending: int = 0) -> None:
     """Wait until all of this wave's copies have landed, but for the newest `pending` groups."""
-    trace, pending = current_trace(), as_int(pending, "pending", 0)
-    commits = trace.findings.commits
-    if pending == 0:
-        _commit()
-    elif commits is not None and not any(map(trace.has_passed, commits)):
-        async_load_commit()
-    rows = lds_copies.lds_copies(trace.target)
-    if not rows:
-        return
-    forget_fences()
-    where = user_locations()
-    # AMD counts instructions, not groups, and a loop may commit a smaller group further down.
-    with trace.site():
-        marker = trace.builder.add(I32(0), I32(0))
-
-    def emit_wait() -> None:
-        trace.builder.position_after(marker)
-        trace.builder.debug_metadata = marker.metadata["dbg"]
-        smallest = min(trace.findings.copy_groups, default=0)
-        if pending and not smallest and not any(row.scatters for row in rows):
-            reason = (
-                "`async_load_wait` waits for every copy, since some group may hold none: its "
-                "copies are under a condition, may cross a ragged edge, or go through registers"
-            )
-            trace.findings.fallbacks.append(Fallback(reason, where))
-        context.lower(
-            trace.target, trace.builder, lds_copies.wait(pending, pending * smallest), (), ()
-        )
-
-    trace.findings.last_steps.append(emit_wait)
+    mark(Wait(as_int(pending, "pending", 0)))

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from cktile_jit.dtypes import as_dtype, is_integer
+from cktile_jit.emit.debugging import assertion
+from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.operators import Operand, apply
+from cktile_jit.emit.values import Scalar, as_scalar, describe, kind_of
 from cktile_jit.errors import TileError
 from cktile_jit.layout.arguments import as_int, is_power_of_two
-from cktile_jit.staging.debugging import assertion
-from cktile_jit.staging.facts import Facts
-from cktile_jit.staging.operators import Operand, apply
-from cktile_jit.staging.values import Scalar, as_scalar, describe, kind_of
 
 
 def _function(

@@ -10,13 +10,13 @@ from itertools import product
 from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype, float8_e8m0fnu
+from cktile_jit.emit.registers import Pack, Registers
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.matrix import MmaOp
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_ints
-from cktile_jit.staging.registers import Pack, Registers
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call, describe
 from cktile_jit.targets import Target, current_target, get_target
 from cktile_jit.tile.alignment import corresponding_elements
 from cktile_jit.tile.mma_layout import Operands, choose_k_pack, operands_of, ordered_along_k

@@ -8,11 +8,11 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
+from cktile_jit.emit.control import control_uniformity
+from cktile_jit.emit.uniformity import Uniform, uniformity
+from cktile_jit.emit.values import facts_of
 from cktile_jit.layout import Distribution
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.staging.labels import control_uniformity
-from cktile_jit.staging.shapes import facts_of
-from cktile_jit.staging.uniformity import Uniform, uniformity
 from cktile_jit.tile.coordinate import Bound, Locator
 from cktile_jit.tile.index import Index
 from cktile_jit.tile.tensor import registers_as

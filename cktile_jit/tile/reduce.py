@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from cktile_jit.dtypes import int32, is_float
+from cktile_jit.emit.operators import apply
+from cktile_jit.emit.promotion import category
+from cktile_jit.emit.registers import Registers
+from cktile_jit.emit.values import Scalar, convert, describe, kind_of
 from cktile_jit.errors import TileError
+from cktile_jit.frontend.builtins import staged_callee
 from cktile_jit.layout import Digit, Distribution, make_naive_tensor_descriptor_packed
 from cktile_jit.layout.arguments import as_axes, as_axis
-from cktile_jit.staging.builtins import staged_callee
-from cktile_jit.staging.operators import apply
-from cktile_jit.staging.promotion import category
-from cktile_jit.staging.registers import Registers
-from cktile_jit.staging.values import Scalar, convert, describe, kind_of
 from cktile_jit.tile.lanes import shuffle, shuffle_xor
 from cktile_jit.tile.lds import scratch
 from cktile_jit.tile.maths import add, fmax, fmin, maximum, minimum, multiply

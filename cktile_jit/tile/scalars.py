@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from cktile_jit.emit.arguments import Array
+from cktile_jit.emit.control import loop_uniformity
+from cktile_jit.emit.promotion import is_storable
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform, uniformity
+from cktile_jit.emit.values import Scalar, convert, describe, kind_of
 from cktile_jit.errors import TileError
-from cktile_jit.staging.arguments import Array
-from cktile_jit.staging.labels import loop_uniformity
-from cktile_jit.staging.promotion import is_storable
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.uniformity import Uniform, uniformity
-from cktile_jit.staging.values import Scalar, convert, describe, kind_of
 from cktile_jit.tile.addressing import Addressing, addressing
 from cktile_jit.tile.ordering import accessing
 from cktile_jit.tile.plan import Access, Planner

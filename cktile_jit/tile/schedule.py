@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import call
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import schedule
 from cktile_jit.intrinsics.schedule import InstructionClass
 from cktile_jit.layout.arguments import as_int
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import call
 
 
 def sched_barrier(may_cross: InstructionClass = InstructionClass.NONE) -> None:

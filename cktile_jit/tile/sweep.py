@@ -8,12 +8,12 @@ from functools import cache
 from typing import Any
 
 from cktile_jit.dtypes import DType, float32, is_float
+from cktile_jit.emit.promotion import promote
+from cktile_jit.emit.registers import Registers
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import convert, kind_of
+from cktile_jit.frontend.builtins import staged_callee
 from cktile_jit.layout import Distribution
-from cktile_jit.staging.builtins import staged_callee
-from cktile_jit.staging.promotion import promote
-from cktile_jit.staging.registers import Registers
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import convert, kind_of
 from cktile_jit.tile.index import emit
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim, coordinates_of, thread_number

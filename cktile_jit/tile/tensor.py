@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from cktile_jit.dtypes import DType, as_dtype, bit_width, bool_
+from cktile_jit.emit.carried import Carried
+from cktile_jit.emit.operators import Operand
+from cktile_jit.emit.promotion import Kind, is_number, promote
+from cktile_jit.emit.registers import Registers, map_registers
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import Scalar, call, convert, describe, kind_of
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic, casts
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_axis
-from cktile_jit.staging.operators import Operand
-from cktile_jit.staging.promotion import Kind, is_number, promote
-from cktile_jit.staging.registers import Registers, map_registers
-from cktile_jit.staging.shapes import Carried
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import Scalar, call, convert, describe, kind_of
 from cktile_jit.tile.alignment import common_distribution, corresponding_elements
 from cktile_jit.tile.slicing import read_subscript
 from cktile_jit.tile.threads import claim

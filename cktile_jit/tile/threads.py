@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from cktile_jit.emit.control import is_divergent
+from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.trace import Claim, current_trace
+from cktile_jit.emit.uniformity import Uniform
+from cktile_jit.emit.values import Scalar, as_index, call
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics import ids, lanes
 from cktile_jit.layout import Digit, Distribution, as_distribution
 from cktile_jit.layout.arguments import as_int
-from cktile_jit.staging.facts import Facts
-from cktile_jit.staging.labels import is_divergent
-from cktile_jit.staging.trace import Claim, current_trace
-from cktile_jit.staging.uniformity import Uniform
-from cktile_jit.staging.values import Scalar, as_index, call
 from cktile_jit.targets import current_target
 from cktile_jit.tile.index import Index
 

@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from cktile_jit.dtypes import DType, float8_e8m0fnu, is_float
+from cktile_jit.emit.control import fork
+from cktile_jit.emit.promotion import Kind, is_number, is_storable
+from cktile_jit.emit.registers import Pack, Registers
+from cktile_jit.emit.rehearsal import not_rehearsed, rehearsed_by
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import describe, kind_of
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import Distribution, OutputTileDistributionTraits, as_distribution
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.staging.branches import fork
-from cktile_jit.staging.promotion import Kind, is_number, is_storable
-from cktile_jit.staging.registers import Pack, Registers
-from cktile_jit.staging.trace import current_trace
-from cktile_jit.staging.values import describe, kind_of
 from cktile_jit.tile.addressing import Addressing, addressing, all_of
 from cktile_jit.tile.cooperative import plan_cooperative_load
 from cktile_jit.tile.index import emit
@@ -96,14 +97,25 @@ def write_tile(
     What `may_repeat` is left to all of them, unless the first is sure to do it for the others.
     """
     window, tile = as_window(window), as_tile(tile, "what is stored")
-    distribution = fitting(tile.distribution, window.lengths)
+    fitting(tile.distribution, window.lengths)
     if not is_storable(Kind(tile.dtype, tile.registers.weak), window.dtype):
         raise TileError(
             f"cannot store a {tile!r} in a {window.view!r}; "
             f"convert it with `tile.astype({window.dtype})`"
         )
-    if current_trace().rehearsing:
-        return
+    _write(window, tile, write, most_bytes, may_repeat=may_repeat)
+
+
+@not_rehearsed
+def _write(
+    window: TileWindow,
+    tile: DistributedTensor,
+    write: Callable[[Addressing, Access, Pack], Any],
+    most_bytes: int,
+    *,
+    may_repeat: bool,
+) -> None:
+    distribution = tile.distribution
     with accessing(window.view, writes=True):
         planner, registers = Planner(window, distribution), spread(tile, distribution, window.dtype)
         digits = distribution.thread_digits
@@ -163,6 +175,11 @@ def _by_widest(
     return fork(plain.is_interior([plan.ragged]), lambda: run(plan), lambda: run(narrow))
 
 
+def _undefined(window: TileWindow, distribution: Distribution, *_: Any, **__: Any) -> Registers:
+    return Registers.stand_in(window.dtype, tuple((e,) for e in range(distribution.elements)))
+
+
+@rehearsed_by(_undefined)
 def _load(
     window: TileWindow,
     distribution: Distribution,
@@ -172,8 +189,6 @@ def _load(
     transposing: bool,
 ) -> Registers:
     fill = checked_fill(fill, window.dtype)
-    if current_trace().rehearsing:
-        return Registers.stand_in(window.dtype, tuple((e,) for e in range(distribution.elements)))
     with accessing(window.view, writes=False):
         planner = Planner(window, distribution)
         groups: list[tuple[int, ...]] = []

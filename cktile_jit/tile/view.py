@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype
+from cktile_jit.emit.arguments import Array
+from cktile_jit.emit.carried import Alternatives, Carried
+from cktile_jit.emit.values import describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import (
@@ -20,9 +23,6 @@ from cktile_jit.layout import (
     transform_tensor_descriptor,
 )
 from cktile_jit.layout.arguments import as_axes, as_ints
-from cktile_jit.staging.arguments import Array
-from cktile_jit.staging.shapes import Alternatives, Carried
-from cktile_jit.staging.values import describe
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from cktile_jit.dtypes import DType, is_integer
+from cktile_jit.emit.carried import Carried
+from cktile_jit.emit.values import Scalar, as_index, describe
 from cktile_jit.errors import TileError
 from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_axis, as_int, as_ints, as_tuple
 from cktile_jit.layout.transforms import is_static
-from cktile_jit.staging.shapes import Carried
-from cktile_jit.staging.values import Scalar, as_index, describe
 from cktile_jit.tile.coordinate import Anchors, move_anchors
 from cktile_jit.tile.slicing import read_subscript
 from cktile_jit.tile.tensor import DistributedTensor, as_tile

@@ -12,11 +12,11 @@ from numba.core import cgutils
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.backends.llvmlite_toolchain import LlvmliteToolchain
 from cktile_jit.dtypes import BY_NAME, bit_width, bool_
+from cktile_jit.emit.lowering import lower_typed
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.llvm import I8, I32, I64, VOID
 from cktile_jit.intrinsics.types import Pointer, Register, Space, llvm_type, register_type
-from cktile_jit.staging.context import lower
-from cktile_jit.staging.numba_target import target_context
+from cktile_jit.numba_bridge.target import target_context
 from cktile_jit.targets import get_target
 
 FAMILIES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_80", "sm_90")
@@ -60,7 +60,7 @@ def staged(target, kernels):
                 place = llvm.advance(builder, kernel.args[1] if uniform else own, I32(128 * slot))
                 args.append(builder.load(place, typ=context.get_value_type(each), align=16))
                 slot += 1
-            result, value = lower(target, builder, function, arg_types, args)
+            result, value = lower_typed(target, builder, function, arg_types, args)
             if result is not types.none:
                 builder.store(value, llvm.advance(builder, own, I32(128 * slot)), align=16)
                 slot += 1
@@ -132,7 +132,7 @@ def evaluate(calls, target="sm_80"):
         with cgutils.for_range(builder, I64(len(arrays[0]))) as loop:
             arg_types = [register_type(array.dtype) for array in arrays]
             args = [load(array, loop.index) for array in arrays]
-            result, value = lower(target, builder, function, arg_types, args)
+            result, value = lower_typed(target, builder, function, arg_types, args)
             several = isinstance(result, types.BaseTuple)
             parts = []
             for number, kind in enumerate(result if several else [result]):

@@ -11,7 +11,7 @@ from cktile_jit.intrinsics.casts import cast
 from cktile_jit.intrinsics.define import instruction
 from cktile_jit.intrinsics.llvm import I64, pack
 from cktile_jit.intrinsics.types import Pointer, Space, llvm_type
-from cktile_jit.staging.numba_target import target_context
+from cktile_jit.numba_bridge.target import target_context
 from tests.intrinsics.harness import (
     assert_same,
     compiled,

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from tests.staging.harness import refused
+from tests.support.programs import refused
 from tests.tile.harness import load, rows, small_integers, store, window
 
 TILE = (32, 64)
@@ -88,6 +88,22 @@ def test_released_memory_serves_the_next_phase(any_wave):
     kernel[1](x)
     assert np.array_equal(x, data() + 3)
     assert kernel.compile(x).lds_bytes == x.nbytes
+
+
+def test_releasing_a_view_waits_for_the_copies_into_it(target):
+    @ck.tile_kernel
+    def kernel(x):
+        own = window(x, rows(TILE))
+        first = ck.make_lds_view(TILE, x.dtype)
+        ck.async_load_tile(first, own)
+        ck.release_lds(first)
+        second = ck.make_lds_view(TILE, x.dtype)
+        ck.store_tile(second, ck.full(rows(TILE), 5, x.dtype))
+        ck.store_tile(own, ck.load_tile(second, rows(TILE)))
+
+    x = data()
+    kernel[1](x)
+    assert (x == 5).all()
 
 
 def test_one_waves_lanes_need_no_barrier(target):

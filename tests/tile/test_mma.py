@@ -9,7 +9,7 @@ import cktile_jit as ck
 from cktile_jit.intrinsics import llvm
 from cktile_jit.layout import Distribution
 from cktile_jit.tile.alignment import low_bits
-from tests.staging.harness import refused
+from tests.support.programs import refused
 from tests.tile.harness import load, rows, store
 
 HALF = (ck.float16, ck.float16, ck.float32)

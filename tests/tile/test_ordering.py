@@ -11,7 +11,7 @@ from numba import types
 import cktile_jit as ck
 from cktile_jit.intrinsics import sync
 from cktile_jit.intrinsics.define import instruction
-from tests.staging.harness import load_module
+from tests.support.programs import load_module
 from tests.tile.harness import load, store, window
 
 THREADS = 64

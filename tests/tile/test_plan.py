@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from cktile_jit.staging.uniformity import Uniform
+from cktile_jit.emit.uniformity import Uniform
 from tests.tile.harness import load, rows, store, window
 
 keep = ck.make_pass_through_transform

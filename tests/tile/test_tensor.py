@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from tests.staging.harness import refused
+from tests.support.programs import refused
 from tests.tile.harness import assert_as_numpy, load, rows, small_integers, store, window
 
 SHAPE = (16, 64)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from tests.staging.harness import staged
+from tests.support.programs import staged
 from tests.tile.harness import rows, window
 
 

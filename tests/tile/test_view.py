@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from cktile_jit.staging.facts import Facts
+from cktile_jit.emit.facts import Facts
 from cktile_jit.tile.index import Index, emit
-from tests.staging.harness import refused
+from tests.support.programs import refused
 from tests.tile.harness import load, rows, small_integers, store, window
 
 TILE = (16, 32)

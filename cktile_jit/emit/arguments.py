@@ -1,0 +1,114 @@
+"""What a kernel's body receives for its positional parameters."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from llvmlite import ir
+
+from cktile_jit.dtypes import DType, bool_, integer_range, is_integer, uint64
+from cktile_jit.emit.carried import Alternatives, Carried
+from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform
+from cktile_jit.emit.values import Scalar, convert
+from cktile_jit.errors import TileError
+from cktile_jit.intrinsics.types import Space, llvm_type
+from cktile_jit.signature import ArgumentSpec, ArraySpec, Field, ScalarSpec, fields
+
+
+@dataclass(frozen=True, eq=False)
+class Array(Carried):
+    """An array argument. Its elements are reached through `make_naive_tensor_view`."""
+
+    dtype: DType
+    shape: tuple[Any, ...]
+    #: In elements.
+    strides: tuple[Any, ...]
+    address: Scalar
+    backwards: bool
+    large: bool
+    #: Which of the kernel's arguments it is.
+    arguments: Alternatives
+
+    carried = ("shape", "strides", "address", "arguments")
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Any:
+        return math.prod(self.shape)
+
+    def __getitem__(self, _: Any) -> NoReturn:
+        raise TileError(
+            "an array is not indexed directly; make a view with `make_naive_tensor_view(array)`, "
+            "and use a window, or `load_scalar` and `store_scalar`"
+        )
+
+    def __setitem__(self, index: Any, _: Any) -> NoReturn:
+        self.__getitem__(index)
+
+    def __len__(self) -> NoReturn:
+        raise TileError("`len` must give a JIT-time value; use `array.shape[0]`")
+
+    def __repr__(self) -> str:
+        return f"{self.ndim}-D array of {self.dtype}"
+
+
+def parameter_type(field: Field) -> ir.Type:
+    if field.role == "address":
+        return ir.PointerType(addrspace=int(Space.GLOBAL))
+    return ir.IntType(8) if field.dtype == bool_ else llvm_type(field.dtype)
+
+
+def make_arguments(specs: Sequence[ArgumentSpec]) -> Iterator[Array | Scalar]:
+    """The body's arguments, from the parameters of the function being staged."""
+    parameters = dict(zip(fields(specs), current_trace().function.args, strict=True))
+    for argument, spec in enumerate(specs):
+        own = {field: value for field, value in parameters.items() if field.argument == argument}
+        yield (
+            _array(argument, spec, own)
+            if isinstance(spec, ArraySpec)
+            else _scalar(spec, *own.values())
+        )
+
+
+def _scalar(spec: ScalarSpec, parameter: ir.Argument) -> Scalar:
+    trace = current_trace()
+    value = trace.builder.trunc(parameter, ir.IntType(1)) if spec.dtype == bool_ else parameter
+    scalar = Scalar(value, spec.dtype, weak=spec.weak, uniform=Uniform.IN_BLOCK)
+    if not is_integer(spec.dtype):
+        return scalar
+    low, high = integer_range(spec.dtype)
+    scalar = scalar.but(facts=Facts(0 if spec.non_negative else low, high, spec.multiple))
+    return convert(scalar, trace.index_dtype) if spec.weak and spec.dtype != uint64 else scalar
+
+
+def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument]) -> Array:
+    trace = current_trace()
+    longest, farthest = (1 << 62, 1 << 62) if spec.large else ((1 << 30) - 1, (1 << 31) - 1)
+    shape: list[Any] = [None] * spec.ndim
+    strides: list[Any] = [1] * spec.ndim
+    for (_, role, axis, dtype), value in parameters.items():
+        if role == "address":
+            bits = trace.builder.ptrtoint(value, llvm_type(uint64))
+            address = Scalar(
+                bits, uint64, facts=Facts(multiple=spec.alignment), uniform=Uniform.IN_BLOCK
+            )
+            continue
+        if role == "length":
+            facts = Facts(0, longest, spec.length_multiple if axis == spec.unit_axis else 1)
+        else:
+            multiple = max(spec.alignment // spec.dtype.itemsize, 1)
+            facts = Facts(-farthest if spec.backwards else 0, farthest, multiple)
+        number = Scalar(value, dtype, weak=True, facts=facts, uniform=Uniform.IN_BLOCK)
+        (shape if role == "length" else strides)[axis] = convert(number, trace.index_dtype)
+    owner = Alternatives([argument])
+    return Array(
+        spec.dtype, tuple(shape), tuple(strides), address, spec.backwards, spec.large, owner
+    )

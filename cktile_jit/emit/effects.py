@@ -1,0 +1,66 @@
+"""What the code does to LDS. An effect is marked where it happens, and passes act on the marks."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+from llvmlite import ir
+
+from cktile_jit.emit.control import is_divergent
+from cktile_jit.emit.trace import Residue, current_trace
+from cktile_jit.errors import user_locations
+
+
+class Access(NamedTuple):
+    """A tile's loads or stores, or its copies to LDS."""
+
+    #: The allocations that it may touch.
+    owners: frozenset[int]
+    writes: bool
+    is_copy: bool = False
+    #: The `i` of `lds[i]`, if the wave agrees on it and no other `i` reaches the same bytes.
+    buffer: Residue | None = None
+
+
+class Barrier:
+    """The wave's accesses have finished."""
+
+
+class Copy(NamedTuple):
+    """One instruction that copies to LDS."""
+
+    owners: frozenset[int]
+
+
+class Commit:
+    """Closes a group of copies."""
+
+
+class Wait(NamedTuple):
+    """All copies must land, but for the newest groups."""
+
+    pending: int
+
+
+class Release(NamedTuple):
+    """The copies to these allocations must land."""
+
+    owners: frozenset[int]
+
+
+Effect: TypeAlias = Access | Barrier | Copy | Commit | Wait | Release
+
+
+class Mark(ir.Instruction):
+    """It lives in a block as an instruction does, so it is discarded with that block's code."""
+
+    def __init__(self, block: ir.Block, effect: Effect) -> None:
+        super().__init__(block, ir.VoidType(), "mark", ())
+        self.effect, self.is_divergent = effect, is_divergent()
+        self.where = user_locations()
+
+
+def mark(effect: Effect) -> None:
+    trace = current_trace()
+    trace.locate()
+    trace.builder._insert(Mark(trace.builder.block, effect))

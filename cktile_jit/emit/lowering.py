@@ -1,0 +1,34 @@
+"""Where staging meets Numba: one call at a time is typed and lowered into the kernel's module."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from cktile_jit.numba_bridge.calls import lower_user_call
+from cktile_jit.numba_bridge.target import target_context
+from cktile_jit.targets import Target
+
+
+def lower(target: Target, builder: ir.IRBuilder, intrinsic: Any, *args: ir.Value) -> ir.Value:
+    """Emit one of the project's own intrinsics."""
+    return lower_typed(target, builder, intrinsic, intrinsic.typed_as[0].args, args)[1]
+
+
+def lower_typed(
+    target: Target,
+    builder: ir.IRBuilder,
+    function: Any,
+    arg_types: Sequence[types.Type],
+    args: Sequence[ir.Value],
+) -> tuple[types.Type, ir.Value]:
+    """Emit one call of an intrinsic or of a user's Numba function. Gives its type and value."""
+    # The project's own intrinsics have one signature, and so need no search.
+    typed, arg_types = getattr(function, "typed_as", None), tuple(arg_types)
+    if typed is None or typed[0].args != arg_types:
+        return lower_user_call(target, builder, function, arg_types, args)
+    signature, codegen = typed
+    return signature.return_type, codegen(target_context(target), builder, signature, args)

@@ -1,0 +1,192 @@
+"""Python's operators and NumPy's ufuncs on run-time values, all routed through `apply`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, TypeAlias
+
+import numpy as np
+
+from cktile_jit.dtypes import is_signed, uint64
+from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.errors import TileError
+from cktile_jit.intrinsics.arithmetic import OPERATIONS
+
+Binary: TypeAlias = Callable[[Any, Any], Any]
+
+#: Stands on both sides of the number of a run-time value that was formatted into a string.
+FORMAT_MARK = "\ue000"
+UNSTAGED_NUMBA_CALL = (
+    "a Numba function takes run-time values only where staging sees the call; "
+    "mark this helper `@tile_function`"
+)
+
+
+def apply(operation: str, *operands: Any) -> Any:
+    """Do `operation` in the way of the operand that ranks highest: tiles, then scalars."""
+    if len(operands) != OPERATIONS[operation].arity:
+        raise TileError(
+            f"`{operation}` takes {OPERATIONS[operation].arity} operands, not {len(operands)}"
+        )
+    if (
+        operation in COMPARISONS
+        and (exact := _compare_mixed_signs(operation, *operands)) is not None
+    ):
+        return exact
+    leader: Any = Operand
+    for operand in operands:
+        if isinstance(operand, Operand) and operand._rank > leader._rank:
+            leader = operand
+    return leader._apply(operation, operands)
+
+
+def _compare_mixed_signs(operation: str, a: Any, b: Any) -> Any:
+    """No type holds both a uint64 and a negative number, so the sign is tested apart."""
+    a, b = (
+        kind_of_number(x).dtype.type(x) if isinstance(x, int) and not 0 <= x < 2**63 else x
+        for x in (a, b)
+    )
+    for unsigned, signed, order in ((a, b, 1), (b, a, -1)):
+        if getattr(unsigned, "dtype", None) is uint64 and is_signed(
+            getattr(signed, "dtype", uint64)
+        ):
+            if_negative = bool(getattr(np, operation)(*(0, -1)[::order]))
+            as_unsigned = apply(operation, *(unsigned, signed.astype(uint64))[::order])
+            return apply("where", signed < 0, if_negative, as_unsigned)
+    return None
+
+
+_DERIVED: dict[str, Callable[..., Any]] = {
+    "square": lambda x: x * x,
+    "logical_not": lambda x: x == 0,
+    "logical_and": lambda x, y: (x != 0) & (y != 0),
+    "logical_or": lambda x, y: (x != 0) | (y != 0),
+    "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
+}
+
+
+def _operator(operation: str) -> Binary:
+    return lambda self, other: apply(operation, self, other)
+
+
+def _reflected(operation: str) -> Binary:
+    return lambda self, other: apply(operation, other, self)
+
+
+class Operand:
+    """A run-time scalar or tile."""
+
+    __slots__ = ()
+    _rank: ClassVar[int] = -1
+
+    @classmethod
+    def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Any:
+        raise TypeError(f"{cls.__name__} has no arithmetic")
+
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _operator("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _operator("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _operator("right_shift"), _reflected("right_shift")
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __rpow__ = _reflected("power")
+
+    def __eq__(self, other: Any) -> Any:
+        return (
+            NotImplemented
+            if other is None or isinstance(other, str)
+            else apply("equal", self, other)
+        )
+
+    def __ne__(self, other: Any) -> Any:
+        return (
+            NotImplemented
+            if other is None or isinstance(other, str)
+            else apply("not_equal", self, other)
+        )
+
+    def __pow__(self, exponent: Any) -> Any:
+        if type(exponent) is int and exponent == 2:
+            return self * self
+        if type(exponent) is float and exponent == 0.5:
+            return apply("sqrt", self * 1.0)
+        if type(exponent) is int and exponent < 0:
+            return apply("power", self, float(exponent))
+        return apply("power", self, exponent)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __neg__(self) -> Any:
+        return apply("negative", self)
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __abs__(self) -> Any:
+        return apply("absolute", self)
+
+    def __invert__(self) -> Any:
+        return apply("invert", self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if method != "__call__" or options or (name not in OPERATIONS and name not in _DERIVED):
+            raise TileError(
+                f"NumPy's `{name}` does not take run-time values in this way; "
+                "use an operator or one of cktile_jit's functions"
+            )
+        return _DERIVED[name](*operands) if name in _DERIVED else apply(name, *operands)
+
+    def __array_function__(self, function: Any, _: Any, operands: Any, options: Any) -> Any:
+        if function is np.where and not options:
+            return apply("where", *operands)
+        if function is np.clip and len(operands) == 3 and not options:
+            return np.minimum(np.maximum(operands[0], operands[1]), operands[2])
+        raise TileError(
+            f"NumPy's `{function.__name__}` does not take a {self!r}; its ufuncs do, "
+            "and `block_tile_reduce` reduces"
+        )
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise TileError(
+            f"NumPy cannot hold the {self!r}; compute with operators and ufuncs, "
+            "write `x.astype(np.float32)` for `np.float32(x)`, and index tables by `static_range`"
+        )
+
+    @property
+    def _numba_type_(self) -> NoReturn:
+        """Numba asks this only of a call that staging did not see."""
+        raise TileError(UNSTAGED_NUMBA_CALL)
+
+    def __format__(self, format_spec: str) -> str:
+        formatted = current_trace().formatted
+        formatted.append((self, format_spec))
+        return f"{FORMAT_MARK}{len(formatted) - 1}{FORMAT_MARK}"
+
+    def __index__(self) -> NoReturn:
+        raise TileError(
+            f"a JIT-time value is needed here, but this is a {self!r}. For a loop's index, loop "
+            "over `static_range`; for an argument or an array's length, pass it as a keyword-only "
+            "parameter; for a helper's `range`, mark the helper `@tile_function`"
+        )
+
+    def __float__(self) -> NoReturn:
+        raise TileError(
+            f"a JIT-time number is needed here, but this is a {self!r}. Use `.astype(dtype)` and "
+            "cktile_jit's maths (`ck.exp`, `ck.sqrt`), or mark the helper `@tile_function`"
+        )
+
+    def __hash__(self) -> NoReturn:
+        self.__index__()

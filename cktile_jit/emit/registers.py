@@ -1,0 +1,172 @@
+"""A lane's elements. Reordering them is bookkeeping; code appears only when a vector is needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+
+from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.emit.rehearsal import rehearsed_by
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import Scalar, Vector, in_registers
+from cktile_jit.intrinsics.bits import reinterpret
+from cktile_jit.intrinsics.llvm import verbatim
+from cktile_jit.intrinsics.types import llvm_type
+
+Pack: TypeAlias = Scalar | Vector
+#: An element: the scalar or vector that holds it, and its position there.
+Slot: TypeAlias = tuple[Pack, int]
+Groups: TypeAlias = tuple[tuple[int, ...], ...]
+
+_I32 = ir.IntType(32)
+
+
+@dataclass(frozen=True, eq=False)
+class Registers:
+    """Elements stay in the vectors that loads and matrix instructions gave them in.
+
+    So an accumulator is one LLVM value from instruction to instruction and round a loop, and the
+    module is as long as the machine code, not as long as the tile.
+    """
+
+    dtype: DType
+    slots: tuple[Slot, ...]
+    #: Indices are weak, as Python's integers are: they take the type of what they meet.
+    weak: bool = False
+
+    @staticmethod
+    def of(packs: Sequence[Pack]) -> Registers:
+        """The elements of `packs`, end to end."""
+        slots = tuple((pack, position) for pack in packs for position in range(pack.count))
+        return Registers(packs[0].dtype, slots)
+
+    @staticmethod
+    def scattered(groups: Iterable[Sequence[int]], packs: Sequence[Pack]) -> Registers:
+        """The registers whose elements numbered `groups[i]` are those of `packs[i]`."""
+        slots = {
+            element: (pack, position)
+            for group, pack in zip(groups, packs, strict=True)
+            for position, element in enumerate(group)
+        }
+        return Registers(packs[0].dtype, tuple(slots[element] for element in range(len(slots))))
+
+    @staticmethod
+    def stand_in(dtype: DType, groups: Groups) -> Registers:
+        """Undefined elements, for a rehearsal. As instructions, they cannot outlive it unseen."""
+        builder = current_trace().builder
+        undefined = {
+            count: verbatim(builder, kind, "freeze {}", kind(ir.Undefined))
+            for count in set(map(len, groups))
+            for kind in [llvm_type(dtype, count)]
+        }
+        packs = [in_registers(undefined[len(group)], dtype, len(group)) for group in groups]
+        return Registers.scattered(groups, packs)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def take(self, elements: Iterable[int]) -> Registers:
+        return Registers(self.dtype, tuple(self.slots[element] for element in elements), self.weak)
+
+    def scalar(self, element: int) -> Scalar:
+        pack, position = self.slots[element]
+        if isinstance(pack, Scalar):
+            return pack if pack.weak == self.weak else pack.but(weak=self.weak)
+        element_value = current_trace().builder.extract_element(pack.ir, _I32(position))
+        return Scalar(element_value, self.dtype, weak=self.weak)
+
+    def pack(self, elements: Sequence[int]) -> Pack:
+        """The given elements as one vector, or one as a scalar."""
+        if len(elements) == 1:
+            return self.scalar(elements[0])
+        slots = [self.slots[element] for element in elements]
+        return Vector(_gather(slots, self.dtype), self.dtype, len(slots))
+
+    def groups(self) -> Groups:
+        """The elements, grouped by the vector that holds them and in its order."""
+        found: dict[tuple[int, int], list[tuple[int, int]]] = {}
+        copies: dict[tuple[int, int], int] = {}
+        for element, (pack, position) in enumerate(self.slots):
+            copy = copies[id(pack), position] = copies.get((id(pack), position), 0) + 1
+            found.setdefault((id(pack), copy), []).append((position, element))
+        return tuple(tuple(element for _, element in sorted(group)) for group in found.values())
+
+    def viewed_as(self, dtype: DType) -> Registers:
+        """The same bits as elements of `dtype`. Earlier elements are the less significant."""
+        old, new = bit_width(self.dtype), bit_width(dtype)
+        if old == new:
+            return map_registers(lambda pack: bitcast(pack, dtype), self)
+        run = max(new // old, 1)
+        while run * old < 128 and len(self) % (2 * run) == 0:
+            run *= 2
+        starts = range(0, len(self), run)
+        return Registers.of([bitcast(self.pack(range(i, i + run)), dtype) for i in starts])
+
+
+def bitcast(pack: Pack, dtype: DType) -> Pack:
+    count = pack.count * bit_width(pack.dtype) // bit_width(dtype)
+    bits = reinterpret(current_trace().builder, pack.ir, pack.dtype, dtype)
+    return in_registers(bits, dtype, count)
+
+
+def splat(scalar: Scalar, count: int) -> Pack:
+    return Registers.of([scalar]).pack([0] * count)
+
+
+def _coarsest(operands: Sequence[Registers]) -> Groups:
+    return min((operand.groups() for operand in operands), key=len)
+
+
+def _map_a_sample(function: Callable[..., Any], *operands: Registers) -> Registers:
+    groups = _coarsest(operands)
+    sample = function(*(operand.pack(groups[0]) for operand in operands))
+    return Registers.stand_in(sample.dtype, groups)
+
+
+@rehearsed_by(_map_a_sample)
+def map_registers(function: Callable[..., Any], *operands: Registers) -> Registers:
+    """Apply an elementwise `function` a vector at a time, and only once to repeated elements."""
+    groups = _coarsest(operands)
+    done: dict[tuple[tuple[int, int], ...], Pack] = {}
+    results = []
+    for group in groups:
+        slots = (operand.slots[element] for operand in operands for element in group)
+        key = tuple((id(pack), position) for pack, position in slots)
+        if key not in done:
+            done[key] = function(*(operand.pack(group) for operand in operands))
+        results.append(done[key])
+    return Registers.scattered(groups, results)
+
+
+@cache
+def _mask(positions: tuple[int, ...]) -> ir.Constant:
+    return ir.Constant(ir.VectorType(_I32, len(positions)), list(positions))
+
+
+def _gather(slots: Sequence[Slot], dtype: DType) -> ir.Value:
+    """Two or more elements as an LLVM vector."""
+    builder, count = current_trace().builder, len(slots)
+    sources = list({id(pack): pack for pack, _ in slots}.values())
+    first, last = sources[0], sources[-1]
+    if all(isinstance(pack, Scalar) and isinstance(pack.ir, ir.Constant) for pack in sources):
+        return ir.Constant(llvm_type(dtype, count), [pack.ir for pack, _ in slots])
+    if len(sources) <= 2 and first.count == last.count > 1:
+        positions = tuple(i if pack is first else first.count + i for pack, i in slots)
+        if positions == tuple(range(first.count)):
+            return first.ir
+        return builder.shuffle_vector(first.ir, last.ir, _mask(positions))
+    vector = ir.Constant(llvm_type(dtype, count), ir.Undefined)
+    if len(sources) == 1:
+        seeded = builder.insert_element(vector, first.ir, _I32(0))
+        return builder.shuffle_vector(seeded, vector, _mask((0,) * count))
+    if count % 2 == 0 and count > 2 and len(sources) < count:
+        halves = _gather(slots[: count // 2], dtype), _gather(slots[count // 2 :], dtype)
+        return builder.shuffle_vector(*halves, _mask(tuple(range(count))))
+    for position, slot in enumerate(slots):
+        element = Registers(dtype, (slot,)).scalar(0)
+        vector = builder.insert_element(vector, element.ir, _I32(position))
+    return vector

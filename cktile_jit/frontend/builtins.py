@@ -1,0 +1,185 @@
+"""What Python's built-in functions, `math` and Numba functions do when given run-time values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import Any
+
+from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint64
+from cktile_jit.emit.debugging import assertion, kernel_print
+from cktile_jit.emit.operators import Operand, apply
+from cktile_jit.emit.promotion import is_number, promote
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.values import (
+    Scalar,
+    Value,
+    as_index,
+    as_scalar,
+    call,
+    convert,
+    describe,
+    kind_of,
+    truth,
+)
+from cktile_jit.errors import TileError
+from cktile_jit.frontend.ranges import Range
+from cktile_jit.numba_bridge.calls import is_numba_function
+
+
+def staged_callee(function: Any) -> Any:
+    """What a kernel calls in place of `function`, which is nearly always that itself."""
+    replacement = _REPLACEMENTS.get(id(function))
+    if replacement is not None:
+        return replacement
+    return partial(_call_numba, function) if is_numba_function(function) else function
+
+
+def _is_run_time(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, Operand | Value) for value in values)
+
+
+def _call_numba(function: Any, *arguments: Any, **named: Any) -> Any:
+    if named:
+        raise TileError(f"pass {', '.join(named)} by position: this is a Numba function")
+    if any(isinstance(x, Operand) and not isinstance(x, Scalar) for x in arguments):
+        raise TileError("a Numba function takes scalars; apply it to a tile with `sweep_tile`")
+    return call(function, *arguments)
+
+
+def _extreme(builtin: Callable[..., Any], operation: str) -> Callable[..., Any]:
+    def pick(best: Any, other: Any) -> Any:
+        if not _is_run_time((best, other)):
+            return builtin(best, other)
+        if any(isinstance(x, float) or is_float(getattr(x, "dtype", int64)) for x in (best, other)):
+            # Python keeps the first unless the second beats it, which a NaN never does.
+            return apply("where", other < best if builtin is min else other > best, other, best)
+        for unsigned, signed in ((best, other), (other, best)):
+            if _have_no_common_type(unsigned, signed):
+                return _mixed_extreme(builtin is min, as_scalar(unsigned), as_scalar(signed))
+        # Python gives one of the two, so an index must not be cut down to the other's narrow type.
+        if isinstance(best, Scalar) and isinstance(other, Scalar):
+            dtype, weak = promote(
+                "less", (kind_of(best), kind_of(other)), current_trace().index_dtype
+            )
+            best, other = (convert(x, dtype).but(weak=weak) for x in (best, other))
+        return apply(operation, best, other)
+
+    def extreme(*arguments: Any, **options: Any) -> Any:
+        items = list(arguments[0]) if len(arguments) == 1 else arguments
+        return builtin(items, **options) if options.get("key") or not items else reduce(pick, items)
+
+    return extreme
+
+
+def _have_no_common_type(unsigned: Any, signed: Any) -> bool:
+    return (
+        all(isinstance(x, Scalar) or is_number(x) for x in (unsigned, signed))
+        and kind_of(unsigned).dtype == uint64
+        and is_signed(kind_of(signed).dtype)
+        and not (isinstance(signed, int) and signed >= 0)
+    )
+
+
+def _mixed_extreme(least: bool, unsigned: Scalar, signed: Scalar) -> Scalar:
+    """The lesser of a uint64 and a signed integer always fits int64, and the greater uint64."""
+    dtype, weak = (int64, signed.weak) if least else (uint64, signed.weak and unsigned.weak)
+    wins = unsigned < signed if least else unsigned > signed
+    return apply("where", wins, unsigned.astype(dtype), signed.astype(dtype)).but(weak=weak)
+
+
+def _quantifier(decisive: bool, operation: str) -> Callable[[Iterable[Any]], Any]:
+    """`any`, which a true item decides, or `all`. Run-time items do not cut the search short."""
+
+    def quantify(items: Iterable[Any]) -> Any:
+        result: Any = not decisive
+        for item in map(truth, items):
+            if item is decisive:
+                return decisive
+            if isinstance(item, Scalar):
+                result = apply(operation, result, item)
+        return result
+
+    return quantify
+
+
+def _int(value: Any) -> Scalar:
+    _check_fits_int64(value, "`int`")
+    return as_index(_scalar(value))
+
+
+def _check_fits_int64(value: Any, reader: str) -> None:
+    if isinstance(value, Scalar) and value.dtype == uint64:
+        assertion(value < 2**63, lambda: f"{reader} gives an int64, which cannot hold {value}")
+
+
+def _float(value: Any) -> Scalar:
+    return convert(_scalar(value), float64).but(weak=True)
+
+
+def _scalar(value: Any) -> Scalar:
+    if not isinstance(value, Scalar):
+        raise TileError(f"expected a scalar, but this is {describe(value)}; use `.astype(dtype)`")
+    return value
+
+
+def _rounding(operation: str) -> Callable[[Any], Scalar]:
+    def to_integer(x: Any, digits: Any = None) -> Scalar:
+        if digits is not None:
+            raise TileError("`round` takes no digits here; write `ck.rint(x * 10) / 10`")
+        return _int(apply(operation, x) if is_float(_scalar(x).dtype) else x)
+
+    return to_integer
+
+
+def _math(operation: str, *operands: Any) -> Any:
+    """`math` computes on an integer in float64, where NumPy takes a float as narrow as it is."""
+    return apply(operation, *(x.astype(float64) if _is_narrow_integer(x) else x for x in operands))
+
+
+def _is_narrow_integer(x: Any) -> bool:
+    dtype = getattr(x, "dtype", int64)
+    return not is_float(dtype) and dtype.itemsize < 4
+
+
+def _log(x: Any, base: Any = None) -> Any:
+    log = _if_run_time(math.log, partial(_math, "log"))
+    return log(x) if base is None else log(x) / log(base)
+
+
+def _range(*bounds: Any) -> Range:
+    for bound in bounds:
+        _check_fits_int64(bound, "`range`")
+    return Range(0, *bounds) if len(bounds) == 1 else Range(*bounds)
+
+
+def _if_run_time(builtin: Callable[..., Any], staged: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **named: (staged if _is_run_time(args) else builtin)(*args, **named)
+
+
+_SAME_IN_MATH = (
+    "sqrt exp exp2 expm1 log2 log10 log1p tanh sin cos tan erf isnan isinf isfinite copysign"
+)
+_ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
+    int: _int,
+    float: _float,
+    bool: truth,
+    range: _range,
+    round: _rounding("rint"),
+    math.floor: _rounding("floor"),
+    math.ceil: _rounding("ceil"),
+    math.trunc: _rounding("trunc"),
+    math.log: _log,
+    math.fabs: lambda x: abs(x * 1.0),
+    math.pow: lambda x, y: (x * 1.0) ** y,
+    **{getattr(math, name): partial(_math, name) for name in _SAME_IN_MATH.split()},
+}
+_REPLACEMENTS: dict[int, Callable[..., Any]] = {
+    id(min): _extreme(min, "minimum"),
+    id(max): _extreme(max, "maximum"),
+    id(any): _quantifier(True, "bitwise_or"),
+    id(all): _quantifier(False, "bitwise_and"),
+    id(print): kernel_print,
+    **{id(known): _if_run_time(known, staged) for known, staged in _ON_RUN_TIME_VALUES.items()},
+}

@@ -1,0 +1,160 @@
+"""Joining the whole of Python's state: every variable and item, each by its own `Shape`."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from types import CellType
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from cktile_jit.emit.control import connect
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform, uniformity
+from cktile_jit.errors import TileError, user_locations
+from cktile_jit.frontend.shapes import Arrival, Mismatch, Shape, scalar_shape
+from cktile_jit.frontend.snapshots import VARIABLE, Snapshot, item_name, read, update
+
+
+class Edge(NamedTuple):
+    """A path that waits to be joined. Its block is left open, for the conversions it may need."""
+
+    block: ir.Block
+    snapshot: Snapshot
+    value: Any
+    #: Among which threads either all come this way or none does.
+    uniform: Uniform
+
+
+class StateShape:
+    """The shapes of all that was reachable at `entry`, over the paths absorbed so far."""
+
+    def __init__(self, entry: Snapshot, first: Snapshot) -> None:
+        self._entry = entry
+        self._shapes = {
+            holder: {key: Shape(x, first) for key, x in first.records[holder].contents.items()}
+            for holder in entry.records
+        }
+
+    def carry(self, variable: CellType, example: Any) -> None:
+        """Make a variable a phi from the start, like `example`."""
+        self._shapes[id(variable)][VARIABLE] = scalar_shape(example, self._entry)
+
+    def absorb(self, arrival: Arrival) -> bool:
+        """Cover one more path. Says whether any shape had to grow."""
+        grew = False
+        for identity, shapes in self._shapes.items():
+            holder, name, _ = self._entry.records[identity]
+            contents = arrival.snapshot.records[identity].contents
+            for key in {**shapes, **contents}:
+                problem = "is not assigned on every path; give it a value beforehand"
+                if key in shapes and key in contents:
+                    try:
+                        shape = shapes[key].unify(contents[key], arrival)
+                    except Mismatch as mismatch:
+                        problem = str(mismatch)
+                    else:
+                        grew, shapes[key] = grew or shape is not shapes[key], shape
+                        continue
+                self._drop(holder, item_name(holder, name, key), problem)
+                grew = shapes.pop(key, None) is not None or grew
+        return grew
+
+    def _drop(self, holder: Any, name: str, problem: str) -> None:
+        """A variable may be a temporary that nobody reads again, so it is only unbound."""
+        if not isinstance(holder, CellType):
+            raise TileError(f"`{name}` {problem}")
+        conflicts, where = current_trace().conflicts, user_locations()[0]
+        message = f"`{name}` cannot be carried through the statement at {where}: it {problem}"
+        # A mismatch leaves the variable unbound for the next join; keep the first cause.
+        if "not assigned" not in problem or name not in conflicts:
+            conflicts[name] = message
+
+    def build(self) -> list[ir.PhiInstr]:
+        """Make the joined state Python's own, and give its phis."""
+        phis: list[ir.PhiInstr] = []
+        for identity, shapes in self._shapes.items():
+            contents = {key: shape.build(phis) for key, shape in shapes.items()}
+            update(self._entry.records[identity].holder, contents)
+        return phis
+
+    def feed(self, snapshot: Snapshot) -> list[ir.Value]:
+        return [
+            operand
+            for identity, shapes in self._shapes.items()
+            for key, shape in shapes.items()
+            for operand in shape.feed(snapshot.records[identity].contents[key], snapshot)
+        ]
+
+    def guard_aliases(self, result: Shape | None = None, joined: Any = None) -> None:
+        """`x = a if c else b` copies the list. Writing to any of the three would miss another."""
+        records = self._entry.records
+        joined_values = [("result", result, joined)] if result else []
+        for identity, shapes in self._shapes.items():
+            holder, name, _ = records[identity]
+            now = read(holder)
+            joined_values += [
+                (item_name(holder, name, key), shape, now[key]) for key, shape in shapes.items()
+            ]
+        copies = [(name, shape.copied(), copy) for name, shape, copy in joined_values]
+        sources = Counter((id(path), id(x)) for _, originals, _ in copies for path, x in originals)
+        if not sources:
+            return
+        variables = (r for r in records.values() if isinstance(r.holder, CellType))
+        named = Snapshot((name, holder) for holder, name, _ in variables).records
+        for name, originals, copy in copies:
+            aliased = [x for path, x in originals if sources[id(path), id(x)] > 1 or id(x) in named]
+            if aliased:
+                kept = (x for x in aliased if id(x) in named)
+                _forbid_changes(Snapshot((name, x) for x in (copy, *kept)), name)
+
+
+def _forbid_changes(frozen: Snapshot, name: str) -> None:
+    where = user_locations()
+
+    def check() -> None:
+        if not frozen.is_current():
+            raise TileError(
+                f"`{name}` is the same object as another here, on a run-time condition, and one "
+                "of them is changed later; choose between the items instead, or make a copy",
+                where,
+            )
+
+    current_trace().findings.last_checks.append(check)
+
+
+def join(entry: Snapshot, edges: Sequence[Edge]) -> Any:
+    """Go on where `edges` meet, and give the join of their values."""
+    trace, (first, *others) = current_trace(), edges
+    builder = trace.builder
+    first.snapshot.restore()
+    if not others:
+        builder.position_at_end(first.block)
+        return first.value
+
+    state, result = StateShape(entry, first.snapshot), Shape(first.value, first.snapshot)
+    uniform = uniformity(*edges)
+    for edge in others:
+        entry.check_alike(first.snapshot, edge.snapshot)
+        arrival = Arrival(edge.snapshot, entry, uniform)
+        state.absorb(arrival)
+        try:
+            result = result.unify(edge.value, arrival)
+        except Mismatch as mismatch:
+            raise TileError(f"the result {mismatch}") from None
+
+    block = trace.new_block("join", [edge.block for edge in edges])
+    incoming = []
+    for edge in edges:
+        builder.position_at_end(edge.block)
+        operands = state.feed(edge.snapshot) + result.feed(edge.value, edge.snapshot)
+        incoming.append((builder.block, operands))
+        builder.branch(block)
+    builder.position_at_end(block)
+    phis = state.build()
+    value = result.build(phis)
+    for predecessor, operands in incoming:
+        connect(phis, operands, predecessor)
+    state.guard_aliases(result, value)
+    return value

@@ -1,0 +1,245 @@
+"""`for` and `while`: unrolled while they are known, and otherwise real loops.
+
+What a loop carries is found by trying. Its body is staged on the values from before it; whatever
+that changes becomes a phi, the attempt is discarded, and the body is staged again. So items of
+containers are carried like variables, and a window that moves by 64 is known to stay aligned.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sized
+from functools import partial
+from types import CellType, CodeType
+from typing import Any, NoReturn
+
+from cktile_jit.emit.control import connect, control_uniformity
+from cktile_jit.emit.promotion import is_number
+from cktile_jit.emit.rehearsal import rehearsal
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import uniformity
+from cktile_jit.emit.values import Scalar, truth
+from cktile_jit.frontend.branches import Block, branch
+from cktile_jit.frontend.joins import StateShape
+from cktile_jit.frontend.labels import (
+    Label,
+    Unreachable,
+    inside,
+    jump,
+    open_labels,
+    run_labelled,
+    waiting_jumps,
+)
+from cktile_jit.frontend.ranges import (
+    Range,
+    as_counters,
+    counter_facts,
+    divided_length,
+    has_any,
+    has_more,
+)
+from cktile_jit.frontend.shapes import Arrival
+from cktile_jit.frontend.snapshots import Snapshot, variables
+
+#: An unrolled loop is judged by its first iterations, and refused at once if far over the limits.
+_SAMPLE, _MARGIN = 8, 3
+
+
+def for_(
+    iterable: Any, body: Callable[[Any], None], orelse: Block | None, jumps: Collection[str]
+) -> None:
+    """A `for` statement. `jumps` names the jump statements in its body."""
+    if isinstance(iterable, range):
+        iterable = Range(iterable.start, iterable.stop, iterable.step)
+
+    def unroll() -> None:
+        trace = current_trace()
+        start = trace.findings.operations, trace.findings.iterations
+        for done, item in enumerate(iterable):
+            if done == _SAMPLE and not jumps and isinstance(iterable, Sized):
+                trace.refuse_if_repeated(start, len(iterable) // (_MARGIN * _SAMPLE))
+            trace.count_iterations()
+            if "break" in jumps:
+                _join_at_the_end(item)
+            _iteration(body, jumps, item)
+
+    if isinstance(iterable, Range):
+        count = _count if iterable.unroll == 1 else _count_in_groups
+        _loop(lambda: count(iterable, body, partial(_iteration, body, jumps)), body, orelse)
+    elif "break" in jumps:
+        _loop(unroll, body, orelse)
+    else:
+        unroll()
+        branch(True, orelse)
+
+
+def while_(test: Block | None, body: Block, orelse: Block | None, jumps: Collection[str]) -> None:
+    """A `while` statement. `test` is None for `while True`."""
+    trace = current_trace()
+
+    def once() -> None:
+        _iteration(body, jumps)
+        _done_unless(test() if test else True)
+
+    def run() -> None:
+        start, roll_back = Snapshot(variables(test, body)), trace.checkpoint()
+        first = True
+        while True:
+            condition = truth(test()) if test else True
+            _done_unless(condition)
+            if isinstance(condition, Scalar):
+                break
+            trace.count_iterations()
+            tested, waiting = Snapshot(variables(test) if jumps else ()), waiting_jumps()
+            _iteration(body, jumps)
+            # If the test will never change, only a run-time jump can end the loop.
+            if (waiting_jumps() > waiting or not (test or jumps)) and tested.is_current():
+                if first:
+                    roll_back()
+                    start.restore()
+                    _done_unless(test() if test else True)
+                break
+            first = False
+        _repeat(once, Snapshot(variables(test, body)), body)
+
+    _loop(run, body, orelse, test)
+
+
+def _loop(run: Block, body: Any, orelse: Block | None, test: Block | None = None) -> None:
+    """The frame of any loop: "done" is before the `else` clause and "break" after it."""
+    entry = Snapshot(variables(test, body, orelse))
+    broken = Label("break", entry)
+
+    def whole() -> None:
+        run_labelled(Label("done", entry), run)
+        broken.kind = "else"  # A `break` in the `else` clause belongs to the next loop out.
+        branch(True, orelse)
+
+    run_labelled(broken, whole)
+
+
+def _join_at_the_end(item: Any) -> None:
+    """The body can change an item that none of its variables led to when the loop began."""
+    found, (broken, done) = Snapshot([("the loop's item", item)]), open_labels()[-2:]
+    for snapshot in (done.entry, *(edge.snapshot for edge in broken.edges)):
+        snapshot.adopt(found)
+
+
+def _iteration(body: Callable[..., None], jumps: Collection[str], *item: Any) -> None:
+    if "continue" in jumps:
+        entry = Snapshot([*variables(body), ("the loop's item", item)])
+        run_labelled(Label("continue", entry), lambda: body(*item))
+    else:
+        body(*item)
+
+
+def _done_unless(condition: Any) -> None:
+    branch(condition, None, lambda: jump("done"))
+
+
+def _count(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
+    """A loop over a range, tested once before it and then at the bottom, as the hardware likes."""
+    start, stop, step = as_counters(indices)
+    _done_unless(has_any(indices))
+    known = {"facts": counter_facts(start, stop, step), "uniform": uniformity(start, step)}
+    counter = CellType(start)
+
+    def once() -> None:
+        index = counter.cell_contents
+        iterate(index)
+        following = index + step
+        _done_unless(has_more(index, following, stop, step))
+        counter.cell_contents = following.but(**known)
+
+    entry = Snapshot([("the loop's index", counter), *variables(body)])
+    _repeat(once, entry, body, {id(counter): start.but(**known)})
+
+
+def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
+    """A loop over whole groups, then one over the rest. LLVM will not unroll round a barrier.
+
+    Both count iterations, since a bound that is moved by a group's steps may overflow.
+    """
+    (start, stop, step), size = as_counters(indices), indices.unroll
+    groups, rest = divided_length(indices)
+    facts = counter_facts(start, stop, step)
+
+    def iterate_at(number: Any) -> None:
+        index = start + number * step
+        iterate(index.but(facts=facts._replace(multiple=max(facts.multiple, index.facts.multiple))))
+
+    def group(number: Scalar) -> None:
+        for place in range(size):
+            iterate_at(number * size + place)
+
+    whole_groups = Label("done", Snapshot(variables(body)))
+    run_labelled(whole_groups, lambda: _count(Range(0, groups), body, group))
+    _count(Range(0, rest), body, lambda place: iterate_at(place + groups * size))
+
+
+def _repeat(
+    once: Block, entry: Snapshot, body: Any, seeds: dict[int, Any] | None = None
+) -> NoReturn:
+    """Stage `once` as a loop that only jumps leave. `seeds` are variables known to be carried."""
+    trace = current_trace()
+    builder, state = trace.builder, StateShape(entry, entry)
+    label = Label("loop", entry, run_time=True, uniform=control_uniformity())
+    for identity, example in (seeds or {}).items():
+        state.carry(entry.records[identity].holder, example)
+    roll_back, has_failed = trace.checkpoint(), False
+    for attempt in itertools.count():
+        initial = state.feed(entry)
+        before = builder.block
+        header = trace.new_block("loop", [before])
+        builder.branch(header)
+        builder.position_at_end(header)
+        phis = state.build()
+        connect(phis, initial, before)
+        state.guard_aliases()
+        try:
+            # The first attempt nearly always finds something to carry.
+            with inside(label), rehearsal(attempt == 0) as rehearsed:
+                once()
+                label.add_edge()
+        except Unreachable:
+            grew = False
+        except (ArithmeticError, ValueError):
+            # `total / count` may fail on the first values, under a run-time test that avoids them.
+            if has_failed:
+                raise
+            for variable, number in _assigned_numbers(body, entry):
+                state.carry(variable, number)
+            has_failed = grew = True
+        else:
+            back = label.edges.pop()
+            grew = state.absorb(Arrival(back.snapshot, entry, back.uniform, round_a_loop=True))
+            # Lanes that leave early are missing from the start of the next iteration too.
+            grew, label.uniform = grew or back.uniform != label.uniform, back.uniform
+            if not grew:
+                connect(phis, state.feed(back.snapshot), builder.block)
+                builder.branch(header)
+        if not grew and not rehearsed:
+            break
+        roll_back()
+        entry.restore()
+    raise Unreachable
+
+
+def _assigned_numbers(body: Any, entry: Snapshot) -> list[tuple[CellType, Any]]:
+    """The variables that held JIT-time numbers at `entry` and that `body` has an assignment to."""
+    names = set(_assigned_names(body.__code__))
+    return [
+        (variable, value)
+        for name, variable in variables(body)
+        if name in names
+        for value in entry.contents(variable).values()
+        if is_number(value)
+    ]
+
+
+def _assigned_names(code: CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_DEREF")
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _assigned_names(constant)

@@ -1,0 +1,300 @@
+"""Where control flow meets, values that differ become phis.
+
+A `Shape` says what several values have in common. It is grown one value at a time (`unify`), and
+then built at the join (`build`) and fed from each predecessor (`feed`). A loop grows its shapes
+until one more pass over its body changes none.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from cktile_jit.dtypes import DType, bit_width, is_float, uint32
+from cktile_jit.emit.carried import Alternatives, Carried
+from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.promotion import Kind, category, is_number, promote
+from cktile_jit.emit.registers import Groups, Registers, bitcast
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform
+from cktile_jit.emit.values import Scalar, Value, convert, describe, facts_of, in_registers, kind_of
+from cktile_jit.errors import is_library_module
+from cktile_jit.frontend.snapshots import Contents, Snapshot, is_mutable, write
+from cktile_jit.intrinsics.types import llvm_type
+from cktile_jit.layout import TensorDescriptor, Transform
+
+
+class Mismatch(Exception):
+    """Two values have no common run-time type."""
+
+    def __init__(self, first: Any, second: Any, remedy: str = "") -> None:
+        super().__init__(
+            f"is {describe(first)} on one path and {describe(second)} on another"
+            + (f"; {remedy}" if remedy else "; give it one type on every path")
+        )
+
+
+class Arrival(NamedTuple):
+    """How a value comes to a join."""
+
+    snapshot: Snapshot
+    #: The state before the paths parted. Its objects are joined item by item, in place.
+    entry: Snapshot
+    #: Among which threads all come by the same path.
+    uniform: Uniform = Uniform.IN_BLOCK
+    round_a_loop: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Shape:
+    """The value is the same on every path so far."""
+
+    example: Any
+    snapshot: Snapshot
+
+    def unify(self, value: Any, arrival: Arrival) -> Shape:
+        """The shape that covers `value` too: this very one, if it already does."""
+        if _same(self.example, value, self.snapshot, arrival):
+            return self
+        first = self.example
+        if isinstance(first, Alternatives):
+            return self if value <= first else replace(self, example=Alternatives(first | value))
+        if _gives_way(first, value):
+            other_way = Shape(value, arrival.snapshot)
+            return other_way.unify(first, arrival._replace(snapshot=self.snapshot))
+        return self._generalised(value).unify(value, arrival)
+
+    def _generalised(self, other: Any) -> Shape:
+        first, snapshot = self.example, self.snapshot
+        if _is_scalar(first):
+            return scalar_shape(first, snapshot)
+        if isinstance(first, Registers):
+            return _RegistersPhi(first, snapshot, first.groups(), first.weak)
+        if isinstance(first, Value):
+            return _ValuePhi(first, snapshot)
+        if not _has_parts(first):
+            raise Mismatch(first, other, "a JIT-time value cannot depend on a run-time condition")
+        parts = {key: Shape(part, snapshot) for key, part in snapshot.contents(first).items()}
+        return _Compound(first, snapshot, parts, [(snapshot, first)])
+
+    def build(self, phis: list[ir.PhiInstr]) -> Any:
+        """The joined value. Its phis are added to `phis`."""
+        return self.example
+
+    def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
+        """What `value` gives to each phi. Conversions are emitted in the present block."""
+        return []
+
+    def copied(self) -> list[tuple[Snapshot, Any]]:
+        """The mutable objects that `build` makes a copy of, each with the path that it came by."""
+        return []
+
+
+def scalar_shape(example: Any, snapshot: Snapshot) -> Shape:
+    """The shape of a phi about which as much is known as about `example`."""
+    return _ScalarPhi(example, snapshot, kind_of(example), facts_of(example), _uniform(example))
+
+
+def _phi(llvm: ir.Type, phis: list[ir.PhiInstr]) -> ir.PhiInstr:
+    builder = current_trace().builder
+    builder.position_at_start(builder.block)
+    phis.append(builder.phi(llvm))
+    builder.position_at_end(builder.block)
+    return phis[-1]
+
+
+@dataclass(frozen=True, eq=False)
+class _ScalarPhi(Shape):
+    kind: Kind
+    facts: Facts
+    uniform: Uniform
+
+    def unify(self, value: Any, arrival: Arrival) -> Shape:
+        if not _is_scalar(value):
+            if self.kind.weak and _gives_way(self.example, value):
+                return Shape(self.example, self.snapshot).unify(value, arrival)
+            raise Mismatch(self.example, value)
+        kind = _meet(self.kind, kind_of(value))
+        if kind is None:
+            raise Mismatch(self.example, value, "convert one of them with `astype`")
+        ours, theirs = _as(self.facts, self.kind, kind), _as(facts_of(value), kind_of(value), kind)
+        facts = ours.widened(theirs) if arrival.round_a_loop else ours.union(theirs)
+        uniform = min(self.uniform, _uniform(value), arrival.uniform)
+        if (kind, facts, uniform) == (self.kind, self.facts, self.uniform):
+            return self
+        example = self.example if kind == self.kind else value
+        return _ScalarPhi(example, self.snapshot, kind, facts, uniform)
+
+    def build(self, phis: list[ir.PhiInstr]) -> Scalar:
+        dtype, weak = self.kind
+        phi = _phi(llvm_type(dtype), phis)
+        return Scalar(phi, dtype, weak=weak, facts=self.facts, uniform=self.uniform)
+
+    def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
+        return [convert(value, self.kind.dtype).ir]
+
+
+def _meet(a: Kind, b: Kind) -> Kind | None:
+    """A weak scalar takes the type that it meets, unless that would lose its fraction."""
+    if a.weak and b.weak:
+        return promote("where", (a, b), current_trace().index_dtype)
+    if not a.weak and not b.weak:
+        return a if a == b else None
+    weak, strong = (a, b) if a.weak else (b, a)
+    if category(weak.dtype) <= category(strong.dtype):
+        return strong
+    return weak if category(strong.dtype) == 0 else None
+
+
+def _as(facts: Facts, old: Kind, new: Kind) -> Facts:
+    if is_float(new.dtype):
+        return Facts()
+    return facts if old.dtype == new.dtype else facts.in_type(old.dtype).in_type(new.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _RegistersPhi(Shape):
+    groups: Groups
+    weak: bool
+
+    def unify(self, value: Any, arrival: Arrival) -> Shape:
+        if _is_scalar(value):
+            ours = Kind(self.example.dtype, False)
+            if kind_of(value).weak and _meet(ours, kind_of(value)) == ours:
+                return self
+        elif value.dtype == self.example.dtype:
+            # The coarsest grouping wins: that is the one which an instruction produced.
+            groups, weak = min(self.groups, value.groups(), key=len), self.weak and value.weak
+            is_same = groups is self.groups and weak == self.weak
+            return self if is_same else replace(self, groups=groups, weak=weak)
+        raise Mismatch(self.example, value)
+
+    def _phi_dtype(self, group: tuple[int, ...]) -> DType:
+        """The back ends give each byte of a phi a register of its own, so bytes go as words."""
+        bits = bit_width(self.example.dtype)
+        return uint32 if 1 < bits < 16 and bits * len(group) % 32 == 0 else self.example.dtype
+
+    def build(self, phis: list[ir.PhiInstr]) -> Any:
+        dtype, packs = self.example.dtype, []
+        for group in self.groups:
+            carrier = self._phi_dtype(group)
+            count = len(group) * bit_width(dtype) // bit_width(carrier)
+            packs.append(in_registers(_phi(llvm_type(carrier, count), phis), carrier, count))
+        joined = Registers.scattered(self.groups, [bitcast(pack, dtype) for pack in packs])
+        return Registers(dtype, joined.slots, self.weak)
+
+    def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
+        if _is_scalar(value):
+            value = Registers.of([convert(value, self.example.dtype)] * len(self.example))
+        return [bitcast(value.pack(group), self._phi_dtype(group)).ir for group in self.groups]
+
+
+@dataclass(frozen=True, eq=False)
+class _ValuePhi(Shape):
+    def unify(self, value: Any, arrival: Arrival) -> Shape:
+        if not isinstance(value, Value) or value.type != self.example.type:
+            raise Mismatch(self.example, value)
+        return self
+
+    def build(self, phis: list[ir.PhiInstr]) -> Any:
+        joined = copy.copy(self.example)
+        joined._ir = _phi(joined._ir.type, phis)
+        return joined
+
+    def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
+        return [value.ir]
+
+
+@dataclass(frozen=True, eq=False)
+class _Compound(Shape):
+    parts: dict[Any, Shape]
+    originals: list[tuple[Snapshot, Any]]
+
+    def _parts_of(self, value: Any, snapshot: Snapshot) -> Contents:
+        first = self.example
+        if isinstance(first, Carried) and (fields := first.fields_of(value)) is not None:
+            return fields
+        if type(value) is not type(first) or snapshot.contents(value).keys() != self.parts.keys():
+            raise Mismatch(first, value)
+        if isinstance(value, dict) and list(snapshot.contents(value)) != list(self.parts):
+            raise Mismatch(first, value, "give the keys one order")
+        return snapshot.contents(value)
+
+    def unify(self, value: Any, arrival: Arrival) -> Shape:
+        first, theirs = self.example, self._parts_of(value, arrival.snapshot)
+        if isinstance(first, Carried):
+            for name in theirs.keys() - set(first.carried):
+                if not _same(getattr(first, name), theirs[name], self.snapshot, arrival):
+                    hint = "; see `convert_tile`" if name == "distribution" else ""
+                    raise Mismatch(first, value, f"their {name} must be the same{hint}")
+        try:
+            parts = {key: part.unify(theirs[key], arrival) for key, part in self.parts.items()}
+        except Mismatch:
+            if isinstance(first, Carried):
+                raise Mismatch(first, value) from None
+            raise
+        self.originals.append((arrival.snapshot, value))
+        grew = any(parts[key] is not part for key, part in self.parts.items())
+        return replace(self, parts=parts) if grew else self
+
+    def build(self, phis: list[ir.PhiInstr]) -> Any:
+        first = self.example
+        contents = {key: part.build(phis) for key, part in self.parts.items()}
+        if isinstance(first, tuple):
+            return tuple.__new__(type(first), contents.values())
+        joined = copy.copy(first) if isinstance(first, list | dict) else object.__new__(type(first))
+        write(joined, contents)
+        return joined
+
+    def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
+        theirs = self._parts_of(value, snapshot)
+        return [x for key, part in self.parts.items() for x in part.feed(theirs[key], snapshot)]
+
+    def copied(self) -> list[tuple[Snapshot, Any]]:
+        own = self.originals if is_mutable(self.example) else []
+        return own + [original for part in self.parts.values() for original in part.copied()]
+
+
+def _gives_way(first: Any, other: Any) -> bool:
+    """Whether `first` takes the other's kind, as a number does a tile's."""
+    if isinstance(other, Carried) and type(first) is not type(other):
+        return other.fields_of(first) is not None
+    return isinstance(other, Registers) and _is_scalar(first)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Scalar) or is_number(value)
+
+
+def _uniform(value: Any) -> Uniform:
+    return value.uniform if isinstance(value, Scalar) else Uniform.IN_BLOCK
+
+
+def _has_parts(value: Any) -> bool:
+    if isinstance(value, Carried | TensorDescriptor | Transform):
+        return True
+    if dataclasses.is_dataclass(type(value)):
+        return not is_library_module(type(value).__module__)
+    return isinstance(value, tuple) or is_mutable(value)
+
+
+def _same(first: Any, second: Any, snapshot: Snapshot, arrival: Arrival) -> bool:
+    """Whether either value can stand for the other. Numbers must agree in type and bits."""
+    if first is second and (id(first) in arrival.entry.records or isinstance(first, Carried)):
+        return True
+    if type(first) is not type(second) or isinstance(first, Value | Registers):
+        return first is second
+    if is_number(first):
+        return repr(first) == repr(second)
+    if not _has_parts(first):
+        return first is second or (first == second) is True
+    if first is not second and is_mutable(first):
+        return False
+    ours, theirs = snapshot.contents(first), arrival.snapshot.contents(second)
+    return ours.keys() == theirs.keys() and all(
+        _same(ours[key], theirs[key], snapshot, arrival) for key in ours
+    )
