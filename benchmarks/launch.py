@@ -29,6 +29,7 @@ TILE = 2048
 ROW = ck.named_distribution(hs=({"thread": 256, "vector": 8},), ps=(("thread",),), ys=("vector",))
 #: Few enough launches that the device's queue never fills, so that only the host is timed.
 BATCH, ROUNDS = 200, 101
+PER_LAUNCH = "Host time per launch, three device arrays"
 
 
 @ck.tile_kernel
@@ -50,7 +51,7 @@ if not missing("triton"):
         tl.store(out + i, tl.load(a + i, mask=i < n) + tl.load(b + i, mask=i < n), mask=i < n)
 
 
-def host_time(calls: dict[str, Call], drain: Call, note: str) -> Figure:
+def host_time(title: str, calls: dict[str, Call], drain: Call, note: str) -> Figure:
     """The contenders take turns, so that a busy spell hits them all."""
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(ROUNDS):
@@ -62,7 +63,7 @@ def host_time(calls: dict[str, Call], drain: Call, note: str) -> Figure:
             times[name].append((time.perf_counter() - start) / BATCH * 1e6)
     medians = {name: statistics.median(found) for name, found in times.items()}
     note += f"; median of {ROUNDS} batches of {BATCH}"
-    return Figure("Host time per launch, three device arrays", "us", medians, note=note)
+    return Figure(title, "us", medians, note=note)
 
 
 def new_sizes(launches: dict[str, Callable[[Any], object]], arrays: list[Any]) -> Figure:
@@ -104,7 +105,7 @@ def on_gpu() -> Iterator[Figure]:
         out.zero_()
         call()
         assert torch.equal(out, a + b), name
-    yield host_time(calls, torch.cuda.synchronize, "run, on torch tensors")
+    yield host_time(PER_LAUNCH, calls, torch.cuda.synchronize, "run, on torch tensors")
     yield retained(calls["cktile_jit"])
 
     a, b, out = (torch.randn(32768 * 4096, dtype=torch.float16, device="cuda") for _ in range(3))
@@ -150,7 +151,9 @@ def on_stand_in(folder: str) -> Iterator[Figure]:
         "numba-hip": lambda: numba_add[1, 256](a, b, out),
     }
     with warnings.catch_warnings(action="ignore"):  # numba-hip finds one block too few.
-        figure = host_time(calls, lambda: None, "on a stand-in for HIP that returns at once")
+        figure = host_time(
+            PER_LAUNCH, calls, lambda: None, "on a stand-in for HIP that returns at once"
+        )
     yield figure
     yield retained(calls["cktile_jit"])
 

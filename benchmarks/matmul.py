@@ -6,7 +6,6 @@ import os
 import shutil
 import statistics
 import tempfile
-import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -148,9 +147,3 @@ def speeds() -> Iterator[Figure]:
         arrays = operands(m, n, k, dtype)
         values = {name: teraflops(call, *arrays) for name, call in contenders.items()}
         yield Figure(f"matmul {dtype} {m}x{n}x{k}", "TFLOP/s", values, "higher", f"run on {target}")
-
-    small, host = operands(256, 256, 256, "float16"), {}
-    for name, call in contenders.items():
-        batches = timeit.repeat(partial(call, *small), torch.cuda.synchronize, number=200, repeat=9)
-        host[name] = statistics.median(batches) / 200 * 1e6
-    yield Figure("matmul's host time per call", "µs", host, note=f"run on {target}, with `out`")

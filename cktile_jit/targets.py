@@ -64,6 +64,9 @@ class Target:
     def __repr__(self) -> str:
         return self.name
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # Caches on the way to a launch hash it, and all fields take long.
+
 
 AMDGCN, NVPTX = "amdgcn-amd-amdhsa", "nvptx64-nvidia-cuda"
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from cktile_jit.dtypes import DType
 from cktile_jit.errors import TileError
-from cktile_jit.runtime import Array, describe, empty_like, target_for
+from cktile_jit.runtime import Array, describe, empty_like
 from cktile_jit.targets import Target
 
 Row = TypeVar("Row")
@@ -70,11 +70,6 @@ def result(
                 f"being read; pass {remedy} array"
             )
     return out
-
-
-def target_of(out: Any, *inputs: Array) -> Target:
-    """Where a kernel on these would run. Its launch checks that they are all on one device."""
-    return target_for(next((array for array in inputs if array.on_device), out))
 
 
 def for_target(table: Mapping[str, Row], target: Target) -> Row:

@@ -7,15 +7,18 @@ second pass uses the `chunk` that the first left behind.
 from __future__ import annotations
 
 import math
+from functools import cache
 from typing import Any
 
 import ml_dtypes
 
 import cktile_jit as ck
+from cktile_jit.dtypes import DType
 from cktile_jit.ops import checks
-from cktile_jit.ops.rows import FLOATS, RowConfig, Rows, launch_on_rows, read_rows
+from cktile_jit.ops.rows import FLOATS, LIMITS, RowConfig, Rows, configure, read_rows
 from cktile_jit.ops.scalars import read_real
-from cktile_jit.runtime import Array
+from cktile_jit.runtime.job_plans import planned
+from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
 
 @ck.tile_kernel
@@ -82,8 +85,7 @@ def layernorm_kernel(
 
 def softmax(x: Any, *, out: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along the last axis. `out` may be `x`."""
-    found = read_rows("softmax", x)
-    return launch_on_rows(softmax_kernel, found, x, _result("softmax", out, found))
+    return _softmax(x, out)
 
 
 def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
@@ -91,9 +93,7 @@ def rmsnorm(x: Any, weight: Any, eps: float = 1e-6, *, out: Any = None) -> Any:
 
     `weight` may be None, and `out` may be `x`.
     """
-    found, eps = read_rows("rmsnorm", x), read_real("rmsnorm", "eps", eps)
-    out = _result("rmsnorm", out, found, weight=weight)
-    return launch_on_rows(rmsnorm_kernel, found, x, out, _or(weight, 1.0), eps)
+    return _rmsnorm(x, weight, eps, out)
 
 
 def layernorm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = None) -> Any:
@@ -101,25 +101,76 @@ def layernorm(x: Any, weight: Any, bias: Any, eps: float = 1e-5, *, out: Any = N
 
     `weight` and `bias` may be None, and `out` may be `x`.
     """
-    found, eps = read_rows("layernorm", x), read_real("layernorm", "eps", eps)
-    out = _result("layernorm", out, found, weight=weight, bias=bias)
-    return launch_on_rows(layernorm_kernel, found, x, out, _or(weight, 1.0), _or(bias, 0.0), eps)
+    return _layernorm(x, weight, bias, eps, out)
 
 
-def _or(vector: Any, neutral: float) -> Any:
-    return neutral if vector is None else vector
+@planned
+def _softmax(x: Any, out: Any) -> Job:
+    return _job("softmax", softmax_kernel, x, out)
 
 
-def _result(op: str, out: Any, found: Array, **vectors: Any) -> Any:
-    """The array for the result, once the arrays with a value for each column are checked."""
-    inputs = {
-        name: checks.read(op, name, v, FLOATS) for name, v in vectors.items() if v is not None
-    }
-    for name, vector in inputs.items():
-        if vector.shape != found.shape[-1:]:
-            raise ck.TileError(
-                f"`{name}` of {op} has shape {vector.shape}, but `x` is {found.shape}; it needs "
-                f"one value for each column, which is the shape {found.shape[-1:]}"
-            )
-    inputs["x"] = found
-    return checks.result(op, out, found, found.shape, found.dtype, inputs, in_place=("x",))
+@planned
+def _rmsnorm(x: Any, weight: Any, eps: Any, out: Any) -> Job:
+    return _job("rmsnorm", rmsnorm_kernel, x, out, weight, None, read_real("rmsnorm", "eps", eps))
+
+
+@planned
+def _layernorm(x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Job:
+    eps = read_real("layernorm", "eps", eps)
+    return _job("layernorm", layernorm_kernel, x, out, weight, bias, eps)
+
+
+def _job(
+    op: str,
+    kernel: ck.Kernel,
+    x: Any,
+    out: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float | None = None,
+) -> Job:
+    found, given = read_rows(op, x), {"weight": weight, "bias": bias}
+    vectors = {name: checks.read(op, name, v, FLOATS) for name, v in given.items() if v is not None}
+    for name, vector in vectors.items():
+        _check_columns(op, name, vector.shape, found.shape)
+    inputs = {**vectors, "x": found}
+    out = checks.result(op, out, found, found.shape, found.dtype, inputs, in_place=("x",))
+    operands = {"x": found, **dict.fromkeys(given), **vectors, "eps": eps}
+    return Job(out, operands, _schedule, (op, kernel, found.dtype), in_place=("x",))
+
+
+def _schedule(
+    op: str,
+    kernel: ck.Kernel,
+    dtype: DType,
+    target: ck.Target,
+    x: Shape,
+    weight: Shape | None,
+    bias: Shape | None,
+    eps: float | None,
+) -> Schedule:
+    numbers = {} if eps is None else {"eps": eps}
+    for name, vector, neutral in ("weight", weight, 1.0), ("bias", bias, 0.0):
+        if vector is not None:
+            _check_columns(op, name, vector, x)
+        elif name in kernel.argument_names:
+            numbers[name] = neutral
+    steps, rows = _steps(kernel, dtype, target, 1 << (x[-1] - 1).bit_length())
+    return Schedule(x, steps, ((-(-math.prod(x[:-1]) // rows),),), numbers)
+
+
+@cache
+def _steps(
+    kernel: ck.Kernel, dtype: DType, target: ck.Target, width: int
+) -> tuple[tuple[Step, ...], int]:
+    """The launch for rows of up to `width` columns, and how many of them a block takes."""
+    config = configure(checks.for_target(LIMITS, target), width, dtype)
+    return (Step(kernel, kernel.argument_names, {"config": config}),), config.rows
+
+
+def _check_columns(op: str, name: str, vector: Shape, x: Shape) -> None:
+    if vector != x[-1:]:
+        raise ck.TileError(
+            f"`{name}` of {op} has shape {vector}, but `x` is {x}; it needs "
+            f"one value for each column, which is the shape {x[-1:]}"
+        )

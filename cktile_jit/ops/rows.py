@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,7 +49,6 @@ def compute_type(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return ck.float64 if dtype == ck.float64 else ck.float32
 
 
-@lru_cache(maxsize=1024)
 def configure(limits: RowLimits, length: int, dtype: np.dtype[Any]) -> RowConfig:
     """Lengths are rounded up to a power of two, so that few of them need code of their own."""
     width = max(1 << (length - 1).bit_length(), 8)
@@ -69,16 +66,6 @@ def read_rows(op: str, x: Any) -> Array:
     if found.ndim == 0:
         raise ck.TileError(f"{op} works along the last axis, but `x` is 0-D; pass `x[None]`")
     return found
-
-
-def launch_on_rows(kernel: ck.Kernel, found: Array, x: Any, out: Any, *others: Any) -> Any:
-    """Run `kernel(x, out, *others)` on enough blocks for the rows of `x`, and give `out`."""
-    if 0 not in found.shape:
-        limits = checks.for_target(LIMITS, checks.target_of(out, found))
-        config = configure(limits, found.shape[-1], found.dtype)
-        blocks = ck.ceil_div(math.prod(found.shape[:-1]), config.rows)
-        kernel.launch(blocks, x, out, *others, config=config)
-    return out
 
 
 class Rows:

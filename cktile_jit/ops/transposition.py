@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.ops import checks
+from cktile_jit.runtime.job_plans import planned
+from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
 _LDS_LINE_BYTES = 128
 
@@ -73,6 +75,11 @@ def transpose_kernel(x: Any, out: Any, *, config: TransposeConfig) -> None:
 
 def transpose(x: Any, *, out: Any = None) -> Any:
     """A row-major copy of `x` with its last two axes swapped. Any axes before them are a batch."""
+    return _transpose(x, out)
+
+
+@planned
+def _transpose(x: Any, out: Any) -> Job:
     found = checks.read("transpose", "x", x)
     if found.ndim < 2:
         raise ck.TileError(
@@ -81,9 +88,11 @@ def transpose(x: Any, *, out: Any = None) -> Any:
         )
     *leading, m, n = found.shape
     out = checks.result("transpose", out, found, (*leading, n, m), found.dtype, {"x": found})
-    if 0 not in found.shape:
-        target = checks.target_of(out, found)
-        config = checks.for_target(CONFIGS, target)[found.dtype.itemsize]
-        tiles = math.prod(map(ck.ceil_div, (m, n), config.tile))
-        transpose_kernel[math.prod(leading) * tiles](x, out, config=config)
-    return out
+    return Job(out, {"x": found}, _schedule, (found.dtype.itemsize,))
+
+
+def _schedule(itemsize: int, target: ck.Target, x: Shape) -> Schedule:
+    config, (*leading, m, n) = checks.for_target(CONFIGS, target)[itemsize], x
+    blocks = math.prod(leading) * -(-m // config.tile[0]) * -(-n // config.tile[1])
+    step = Step(transpose_kernel, ("x", "out"), {"config": config})
+    return Schedule((*leading, n, m), (step,), ((blocks,),))

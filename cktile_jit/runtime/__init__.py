@@ -1,6 +1,6 @@
 """From a decorated function and its arguments to a launch, on a GPU or in the simulator."""
 
-from cktile_jit.runtime.arrays import Array, describe, empty_like, workspace_like, zeros_like
+from cktile_jit.runtime.arrays import Array, describe, empty_like, zeros_like
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.export import load_kernel
 from cktile_jit.runtime.kernel import Kernel, tile_kernel
@@ -23,6 +23,5 @@ __all__ = [
     "stream_for",
     "target_for",
     "tile_kernel",
-    "workspace_like",
     "zeros_like",
 ]

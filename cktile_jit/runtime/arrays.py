@@ -100,6 +100,15 @@ class Library:
         """What a `reader` leaves out, as one function of arrays like these with their unit axes."""
         return None
 
+    def allocator(self, known: Array, is_workspace: bool) -> tuple[str, tuple[Any, ...]]:
+        """Source that makes a row-major array like `known` for a plan, and what {0}... stand for.
+
+        It may use the {shape}, the {strides} in elements, and an array {like} on the same device.
+        """
+        if is_workspace:
+            return "{0}({like}, {shape}, {1})", (workspace_like, known.dtype)
+        return "{0}({like}, {shape}, {1}, False)", (self.new, known.dtype)
+
     def ordinal(self, array: Any, address: int) -> int | None:
         """The GPU that holds a device array, if the driver knows it."""
         driver = find_driver()
@@ -150,6 +159,15 @@ class _Torch(Library):
             ],
         )
         return guards.check
+
+    def allocator(self, known: Array, is_workspace: bool) -> tuple[str, tuple[Any, ...]]:
+        # torch.compile's own allocation takes a third of the time, but only on the current device.
+        source = (
+            "{0}({shape}, ({strides}), {1}) if {2}() == {3} else {4}({like}, {shape}, {5}, False)"
+        )
+        native, tensor = sys.modules["torch"]._C, known.owner
+        allocate, current = native._dynamo.guards._empty_strided_cuda, native._cuda_getDevice
+        return source, (allocate, tensor.dtype, current, tensor.device.index, self.new, known.dtype)
 
     def describe(self, tensor: Any) -> Array:
         torch, place = sys.modules["torch"], tensor.device

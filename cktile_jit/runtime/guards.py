@@ -7,11 +7,15 @@ sizes, and names the values that `pack` would take from them.
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
-from typing import Any
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cktile_jit.dtypes import is_integer
 from cktile_jit.runtime.arguments import (
     LARGE_AXIS,
     LARGE_SPAN,
@@ -25,6 +29,35 @@ from cktile_jit.runtime.introspection import UNSET
 from cktile_jit.runtime.watches import Watches
 from cktile_jit.signature import MAX_ACCESS_BYTES, ArraySpec, fields
 
+_SOURCE = """
+def plan({parameters}):
+    try:
+        {guards}
+    except Exception:  # The full way explains what is wrong.
+        return False
+    return {result}
+"""
+
+
+class Layout(NamedTuple):
+    """The source of a guarded array's geometry."""
+
+    address: str
+    lengths: list[str]
+    #: The bytes of a step, for each axis that is longer than 1.
+    steps: dict[int, str]
+    itemsize: int
+
+    @property
+    def geometry(self) -> list[str]:
+        return [self.address, *self.lengths, *(self.steps[axis] for axis in sorted(self.steps))]
+
+    @property
+    def end(self) -> str:
+        """The address past its last byte, if no stride is negative."""
+        reach = [f"({self.lengths[axis]} - 1) * {step}" for axis, step in self.steps.items()]
+        return " + ".join([self.address, *reach, str(self.itemsize)])
+
 
 class Guards:
     """Statements that return False unless all is as it was, and the constants that they name."""
@@ -32,6 +65,8 @@ class Guards:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.constants: dict[str, Any] = {}
+        #: By variable.
+        self.layouts: dict[str, Layout] = {}
         #: The arrays met, by library and variable, each with its unit axis.
         self._arrays: dict[Library, dict[str, tuple[Array, int | None]]] = defaultdict(dict)
 
@@ -42,6 +77,13 @@ class Guards:
 
     def require(self, *conditions: str) -> None:
         self.lines.append(f"if not ({' and '.join(conditions)}): return False")
+
+    def function(self, parameters: str, result: str) -> Callable[..., Any]:
+        """It gives the expression `result` if every guard passes."""
+        guards = "\n        ".join(self.lines)
+        code = _compiled(_SOURCE.format(parameters=parameters, guards=guards, result=result))
+        # Python specialises code for its globals, so each plan takes a copy.
+        return FunctionType(code.replace(), {"__name__": __name__, **self.constants})
 
     def unchanged(self, watches: Watches) -> None:
         held = self.held
@@ -72,7 +114,8 @@ class Guards:
         if isinstance(known, Array):
             return self._array(known, name)
         if isinstance(known, np.generic):
-            self.require(f"{self.held(specialise)}({name}) == {self.held(specialise(known))}")
+            if is_integer((spec := specialise(known)).dtype):
+                self.require(f"{self.held(specialise)}({name}) == {self.held(spec)}")
             return [f"{name}.tobytes()"]
         if not isinstance(known, bool | float):
             edges = (-(2**63), -(2**31), 0, 2**31, 2**63)
@@ -83,7 +126,19 @@ class Guards:
             )
         return [name]
 
-    def _array(self, known: Array, name: str) -> list[str] | None:
+    def new_array(
+        self, shape: str, like: str, known: Array, name: str, is_workspace: bool
+    ) -> list[str] | None:
+        """Allocate an array like `known` beside the variable `like`, and guard it too."""
+        lengths = [f"{name}_n{axis}" for axis in range(known.ndim)]
+        self.lines.append(f"[{', '.join(lengths)}] = {shape}")
+        strides = "".join(f"{_row_major(lengths, axis)}, " for axis in range(known.ndim))
+        source, constants = known.library.allocator(known, is_workspace)
+        new = source.format(*map(self.held, constants), like=like, shape=shape, strides=strides)
+        self.lines.append(f"{name} = {new}")
+        return self._array(known, name, is_new=True)
+
+    def _array(self, known: Array, name: str, is_new: bool = False) -> list[str] | None:
         spec, axes = specialise(known), range(known.ndim)
         assert isinstance(spec, ArraySpec)
         stepping = [axis for axis in axes if known.shape[axis] > 1]
@@ -97,13 +152,18 @@ class Guards:
         lengths, strides = ([f"{name}_{kind}{axis}" for axis in axes] for kind in "ns")
         others = [axis for axis in stepping if axis != unit_axis]
         self.require(reader.condition.format(*map(self.held, reader.constants), a=name, at=address))
-        self.lines.append(f"[{', '.join(lengths)}] = {name}.{reader.shape}")
-        if others:
-            self.lines.append(f"[{', '.join(strides)}] = {name}.{reader.strides}")
 
         # Strides come in the library's units, of which an element takes `item`.
         itemsize, known_strides = known.dtype.itemsize, stepping_strides(known)
         item = itemsize // reader.stride_bytes
+        if is_new:
+            self.lines += [
+                f"{strides[axis]} = {_row_major(lengths, axis, item)}" for axis in others
+            ]
+        else:
+            self.lines.append(f"[{', '.join(lengths)}] = {name}.{reader.shape}")
+            if others:
+                self.lines.append(f"[{', '.join(strides)}] = {name}.{reader.strides}")
         tests = [f"{lengths[axis]} {'>' if axis in stepping else '=='} 1" for axis in axes]
         steps = {}
         for axis in others:
@@ -128,6 +188,8 @@ class Guards:
             small = [f"{lengths[unit_axis]} < {min(LARGE_SPAN // itemsize, LARGE_AXIS)}"]
         self.require(*tests, f"{'not ' * spec.large}({' and '.join(small)})")
 
+        in_bytes = {axis: f"({step} * {reader.stride_bytes})" for axis, step in steps.items()}
+        self.layouts[name] = Layout(address, lengths, in_bytes, itemsize)
         in_elements = [
             (stride if item == 1 else f"{stride} // {item}") if axis in others else "0"
             for axis, stride in enumerate(strides)
@@ -136,5 +198,16 @@ class Guards:
         return [sources[field.role][field.axis] for field in fields([spec])]
 
 
+def _row_major(lengths: list[str], axis: int, item: int = 1) -> str:
+    return " * ".join(lengths[axis + 1 :] + [str(item)] * (item > 1)) or "1"
+
+
 def _has_gcd(value: str, power_of_two: int, gcd: int) -> str:
     return f"({value}) % {min(2 * gcd, power_of_two)} == {gcd % power_of_two}"
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> CodeType:
+    namespace: dict[str, Any] = {}
+    exec(source, namespace)
+    return namespace["plan"].__code__

@@ -19,8 +19,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import lru_cache
-from types import CodeType, FunctionType
 from typing import Any, NamedTuple, TypeAlias
 
 from cktile_jit.backends.driver import Function
@@ -36,14 +34,7 @@ from cktile_jit.runtime.watches import Watches
 #: `plan(grid, args, named, stream)` gives whether it has launched.
 Plan: TypeAlias = Callable[[Any, tuple[Any, ...], dict[str, Any], Any], bool]
 
-_SOURCE = """
-def plan(grid, args, named, stream):
-    try:
-        {guards}
-    except Exception:  # The full way explains what is wrong.
-        return False
-    return {result}
-"""
+_PARAMETERS = "grid, args, named, stream"
 
 
 class Call(NamedTuple):
@@ -68,18 +59,24 @@ def make_plan(
     watches: Watches,
 ) -> Plan | None:
     """For calls with the same `constants_key`. None if they need copies, or several streams."""
-    arrays = [array for array in arguments if isinstance(array, Array)]
-    streams = [array.stream for array in arrays if array.stream]
-    if len({array.library for array in arrays}) != 1 or len({ask() for ask in streams}) != 1:
+    if not (current := common_stream([array for array in arguments if isinstance(array, Array)])):
         return None
     guards = Guards()
     blocks, held = _guard_grid(guards, grid, function.block_size), guards.held
     if (fields := _guard_call(guards, call, arguments, watches)) is None:
         return None
-    stream = f"{held(streams[0])}() if stream is None else {held(stream_handle)}(stream)"
+    stream = f"{held(current)}() if stream is None else {held(stream_handle)}(stream)"
     layout = kernargs_layout(tuple(map(specialise, arguments)))
     passed = ", ".join([*blocks, stream, f"{held(layout.pack)}({', '.join(fields)})"])
-    return _function(guards, f"{held(function.quick_launcher(layout.size))}({passed})")
+    return guards.function(_PARAMETERS, f"{held(function.quick_launcher(layout.size))}({passed})")
+
+
+def common_stream(arrays: Sequence[Array]) -> Callable[[], int] | None:
+    """What gives the arrays' stream, if they have one library and one stream."""
+    streams = [array.stream for array in arrays if array.stream]
+    if len({array.library for array in arrays}) != 1 or len({ask() for ask in streams}) != 1:
+        return None
+    return streams[0]
 
 
 def make_recogniser(
@@ -92,7 +89,7 @@ def make_recogniser(
     for index, array in enumerate(arguments):
         if isinstance(array, Array):
             guards.require(f"a{index}.shape == {guards.held(array.shape)}")
-    is_alike, names = _function(guards, "True"), tuple(call.values)
+    is_alike, names = guards.function(_PARAMETERS, "True"), tuple(call.values)
     key = constants_key(call.named, names)
     return lambda args, named: (
         is_alike(None, args, named, None) and constants_key(named, names) == key
@@ -136,16 +133,3 @@ def _guard_grid(guards: Guards, grid: Any, block_size: int) -> list[str]:
         whole = length if type(grid) is int else f"({length} := {held(operator.index)}({length}))"
         guards.require(f"0 < {whole} <= {limit}")
     return [*lengths, "1", "1"][:3]
-
-
-def _function(guards: Guards, result: str) -> Plan:
-    code = _compiled(_SOURCE.format(guards="\n        ".join(guards.lines), result=result))
-    # Python specialises code for its globals, so each plan takes a copy.
-    return FunctionType(code.replace(), {"__name__": __name__, **guards.constants})
-
-
-@lru_cache(maxsize=256)
-def _compiled(source: str) -> CodeType:
-    namespace: dict[str, Any] = {}
-    exec(source, namespace)
-    return namespace["plan"].__code__

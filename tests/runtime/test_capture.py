@@ -14,43 +14,21 @@ import cktile_jit as ck
 from cktile_jit.tuning import bench, trying
 from tests.support import kernels
 from tests.support.kernels import random
+from tests.support.wheels import ON_CARD, ON_STAND_IN
 from tests.tuning.kernels import grid, tuned
 
 A, B = random(8, 16), random(8, 16, seed=1)
 VECTOR = random(1024)
 CONFIGS = {"vector": [2, 4]}
 MODES = ("global", "thread_local", "relaxed")
-ON_CARD = pytest.param("card", marks=pytest.mark.gpu)
-ON_STAND_IN = pytest.param("stand-in", marks=pytest.mark.numba_hip)
 only_on_card = pytest.mark.parametrize("place", [ON_CARD], indirect=True)
 
 
-@pytest.fixture(params=[ON_CARD, ON_STAND_IN])
-def place(request, monkeypatch, tmp_path):
+@pytest.fixture(autouse=True)
+def _brief_tuning(monkeypatch, tmp_path):
     monkeypatch.setenv("CKTILE_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(bench, "FLUSH_BYTES", 4096)
     monkeypatch.setattr(trying, "SECONDS", 0)
-    return request.param
-
-
-def library(name, place, request, site):
-    if place == "card":
-        yield pytest.importorskip(name)
-        return
-    from tests.support import wheels
-
-    with wheels.imported(name, site, request.getfixturevalue("stand_in")) as mock:
-        yield mock
-
-
-@pytest.fixture
-def torch(place, request, tmp_path):
-    yield from library("torch", place, request, tmp_path)
-
-
-@pytest.fixture
-def cupy(place, request, tmp_path):
-    yield from library("cupy", place, request, tmp_path)
 
 
 @pytest.fixture
@@ -103,11 +81,12 @@ def test_with_torchs_other_allocators(setting):
 import torch, cktile_jit as ck
 a, graph = torch.rand(256, 256, device="cuda"), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
-    out = ck.ops.softmax(ck.ops.matmul(a, a, split_k=2) / 256)
+    first, out = (ck.ops.softmax(ck.ops.matmul(a, a, split_k=2) / 256) for _ in range(2))
 for _ in range(2):
     a.uniform_()
     graph.replay()
     torch.testing.assert_close(out, torch.softmax(a @ a / 256, -1))
+    torch.testing.assert_close(first, out)
     torch.testing.assert_close(ck.ops.transpose(out), out.T)
 """
     settings = dict.fromkeys(("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"), setting)

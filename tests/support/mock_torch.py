@@ -3,6 +3,7 @@
 It allocates as torch does with `backend:cudaMallocAsync`.
 """
 
+import copy
 import ctypes
 import sys
 from contextlib import contextmanager
@@ -36,6 +37,13 @@ class Tensor:
     def numel(self):
         return self._like.size
 
+    def __getitem__(self, index):
+        view = copy.copy(self)
+        view._like = self._like[index]
+        view.shape = view._like.shape
+        view._address += view._like.ctypes.data - self._like.ctypes.data
+        return view
+
     def stride(self):
         return tuple(stride // self._like.itemsize for stride in self._like.strides)
 
@@ -49,12 +57,19 @@ class Tensor:
 
     def numpy(self):
         _call("hipDeviceSynchronize")
-        _call("hipMemcpyDtoH", self._like.ctypes.data, self._address, self._like.nbytes)
+        low, high = np.lib.array_utils.byte_bounds(self._like)
+        _call("hipMemcpyDtoH", low, self._address, high - low)
         return self._like.copy()
 
 
 def empty(shape, dtype, device):
     return Tensor(shape, dtype)
+
+
+def _empty_strided(shape, strides, dtype):
+    made = Tensor(shape, dtype)
+    assert made.stride() == strides
+    return made
 
 
 def tensor(array):
@@ -64,11 +79,17 @@ def tensor(array):
 
 
 class _TensorGuards:
-    def __init__(self, *known, **dynamic):
-        self.kinds = [(each.dtype, len(each.shape)) for each in known]
+    def __init__(self, *known, dynamic_dims_sizes, dynamic_dims_strides):
+        self.dtypes, self.strides = [each.dtype for each in known], dynamic_dims_strides
 
     def check(self, *tensors):
-        return self.kinds == [(each.dtype, len(each.shape)) for each in tensors]
+        return all(
+            (tensor.dtype, len(tensor.shape)) == (dtype, len(strides))
+            and all(
+                fixed in (None, own) for fixed, own in zip(strides, tensor.stride(), strict=True)
+            )
+            for tensor, dtype, strides in zip(tensors, self.dtypes, self.strides, strict=True)
+        )
 
 
 class CUDAGraph(ctypes.c_size_t):
@@ -96,5 +117,8 @@ cuda = sys.modules[f"{__name__}.cuda"] = SimpleNamespace(
 )
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
-    _dynamo=SimpleNamespace(guards=SimpleNamespace(TensorGuards=_TensorGuards)),
+    _cuda_getDevice=lambda: 0,
+    _dynamo=SimpleNamespace(
+        guards=SimpleNamespace(TensorGuards=_TensorGuards, _empty_strided_cuda=_empty_strided)
+    ),
 )

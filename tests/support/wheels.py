@@ -9,14 +9,18 @@ from pathlib import Path
 import pytest
 
 from cktile_jit.runtime import arrays
-from tests.support.stand_in import StandIn
 from tests.support.stand_in_library import build_alias
 
 COPIES = {"torch": "libamdhip64.so", "cupy": "libamdhip64.so.7"}
+#: Values of the fixture `place`.
+ON_CARD = pytest.param("card", marks=pytest.mark.gpu)
+ON_STAND_IN = pytest.param("stand-in", marks=pytest.mark.numba_hip)
 
 
 def install(name, site):
     """On a stand-in of its own. Nothing is imported, and nothing named like HIP is loaded."""
+    from tests.support.stand_in import StandIn
+
     copy = _unpack(name, site)
     runtime = StandIn(copy.parent, hidden=True)
     runtime.plug_in()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,12 +18,14 @@ from cktile_jit.ops.flash.kernel import Variant, attention_kernel, copied_width
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
 from cktile_jit.ops.gemm.tables import TUNINGS
 from cktile_jit.ops.scalars import read_flag, read_real
-from cktile_jit.runtime import Array, workspace_like
+from cktile_jit.runtime.job_plans import planned
+from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
 _DTYPES = ck.float16, ck.bfloat16, ck.float32
 #: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 _GREATEST_SCALE = float(np.finfo(np.float32).max) * math.log(2)
+_MERGE = Step(merge_kernel, ("parts", "out", "rate"), {})
 
 
 class Plan(NamedTuple):
@@ -42,38 +44,51 @@ def attention(
     `scale` defaults to `dim ** -0.5`. With `causal`, query i sees keys 0 to i. `k` and `v` may have
     fewer heads than `q`, each serving a run of its heads. `out` may be `q`.
     """
+    return _attention(q, k, v, out, causal, scale)
+
+
+@planned
+def _attention(q: Any, k: Any, v: Any, out: Any, causal: Any, scale: Any) -> Job:
     given = {"q": q, "k": k, "v": v}
     arrays = {name: checks.read("attention", name, x, _DTYPES) for name, x in given.items()}
-    _check_alike(*arrays.values())
-    batch, q_heads, seq_q, qk_dim = arrays["q"].shape
-    v_dim = arrays["v"].shape[3]
-    shape, dtype = (batch, q_heads, seq_q, v_dim), arrays["q"].dtype
-    causal, scale = read_flag("attention", "causal", causal), _read_scale(scale, qk_dim)
+    shape = _result_shape(*(array.shape for array in arrays.values()))
+    dtype, k_dtype, v_dtype = (array.dtype for array in arrays.values())
+    if not dtype == k_dtype == v_dtype:
+        raise ck.TileError(
+            f"q, k and v of attention are {dtype}, {k_dtype} and {v_dtype}; convert them to one"
+        )
+    causal = read_flag("attention", "causal", causal)
+    scale = None if scale is None else read_real("attention", "scale", scale)
+    _sign_and_rate(scale, arrays["q"].shape[3])  # It refuses a bad scale, with no queries too.
     out = checks.result("attention", out, arrays["q"], shape, dtype, arrays, in_place=("q",))
-    if 0 in shape:
-        return out
-
-    target = checks.target_of(out, *arrays.values())
-    sign = 0 if abs(scale) < _LEAST_SCALE else -1 if scale < 0 else 1
-    rate = np.float32(abs(scale) * math.log2(math.e) if sign else 1)
-    problem = target, dtype, arrays["q"].shape, arrays["v"].shape, causal, sign
-    config, variant, blocks, count = choose(*problem)
-    if variant.split:
-        width = variant.heads[1]
-        try:
-            parts = workspace_like(out, (*shape[:3], count, width + EXTRA_COLUMNS), ck.float32)
-        except ck.TileError:  # An array that only offers a protocol cannot allocate.
-            variant = variant._replace(split=False)
-        else:
-            grid = blocks, count
-            attention_kernel.launch(grid, q, k, v, parts, rate, config=config, variant=variant)
-            merge_kernel.launch((math.prod(shape[:3]), width // HEAD_STEP), parts, out, rate)
-            return out
-    attention_kernel.launch(blocks, q, k, v, out, rate, config=config, variant=variant)
-    return out
+    return Job(out, {**arrays, "scale": scale}, _schedule, (dtype, causal), in_place=("q",))
 
 
-@lru_cache(maxsize=1024)
+def _schedule(
+    dtype: DType,
+    causal: bool,
+    target: ck.Target,
+    q: Shape,
+    k: Shape,
+    v: Shape,
+    scale: float | None,
+    can_allocate: bool = True,
+) -> Schedule:
+    shape, (sign, rate) = _result_shape(q, k, v), _sign_and_rate(scale, q[3])
+    config, variant, blocks, count = choose(target, dtype, q, v, causal, sign)
+    if variant.split and not can_allocate:
+        variant = variant._replace(split=False)
+    constants, numbers = {"config": config, "variant": variant}, {"rate": rate}
+    if not variant.split:
+        whole = Step(attention_kernel, ("q", "k", "v", "out", "rate"), constants)
+        return Schedule(shape, (whole,), ((blocks,),), numbers)
+    steps = Step(attention_kernel, ("q", "k", "v", "parts", "rate"), constants), _MERGE
+    width = variant.heads[1]
+    grids = (blocks, count), (math.prod(shape[:3]), width // HEAD_STEP)
+    parts = (*shape[:3], count, width + EXTRA_COLUMNS), ck.float32
+    return Schedule(shape, steps, grids, numbers, {"parts": parts})
+
+
 def choose(
     target: ck.Target,
     dtype: DType,
@@ -82,24 +97,19 @@ def choose(
     causal: bool,
     sign: int,
 ) -> Plan:
-    """The kernel's JIT-time values and its grid. A launch recognises the same objects fastest."""
+    """The kernel's JIT-time values and its grid."""
     (batch, q_heads, seq_q, qk_dim), (kv_heads, seq_k, v_dim) = q_shape, v_shape[1:]
     is_few = seq_q <= configs.FEW_QUERIES and not causal
     # A few queries leave most of a tile empty, so their group fills it and reads K and V once.
     stack = q_heads // kv_heads if is_few else 1
     rows = stack * seq_q
-    heads = qk_head, v_head = _rounded_up(qk_dim), _rounded_up(v_dim)
-    table = configs.FLOAT32_CONFIGS if dtype == ck.float32 else configs.CONFIGS
-    config = next(
-        c
-        for c in checks.for_target(table, target)
-        if max(heads) <= c.max_head and rows <= c.max_seq
-    )
-    blocks = batch * q_heads // stack * ck.ceil_div(rows, config.waves * config.queries)
+    heads, narrow, fitting = _for_heads(target, dtype, qk_dim, v_dim)
+    config = next(config for config in fitting if rows <= config.max_seq)
+    blocks = batch * q_heads // stack * -(-rows // (config.waves * config.queries))
     parts = _parts(target, blocks, seq_k, config.keys) if is_few else 1
     variant = Variant(
         heads=heads,
-        narrow=(qk_dim, v_dim) != (copied_width(qk_head), copied_width(v_head)),
+        narrow=narrow,
         ragged=seq_k % config.keys != 0,
         short=seq_k < config.keys,
         causal=causal,
@@ -107,17 +117,37 @@ def choose(
         sign=sign,
         split=parts > 1,
     )
-    return Plan(config, variant, blocks, parts)
+    return Plan(config, _interned(variant), blocks, parts)
 
 
-def _read_scale(given: Any, dim: int) -> float:
-    scale = max(dim, 1) ** -0.5 if given is None else read_real("attention", "scale", given)
+@cache
+def _interned(variant: Variant) -> Variant:
+    """One object each time, which a launch recognises faster than an equal one."""
+    return variant
+
+
+@lru_cache(maxsize=256)
+def _for_heads(
+    target: ck.Target, dtype: DType, qk_dim: int, v_dim: int
+) -> tuple[tuple[int, int], bool, list[FlashConfig]]:
+    """The heads' sizes in the kernel, whether the arrays are narrower, and the tiles that fit."""
+    heads = _rounded_up(qk_dim), _rounded_up(v_dim)
+    table = configs.FLOAT32_CONFIGS if dtype == ck.float32 else configs.CONFIGS
+    fitting = [c for c in checks.for_target(table, target) if max(heads) <= c.max_head]
+    return heads, (qk_dim, v_dim) != tuple(map(copied_width, heads)), fitting
+
+
+@lru_cache(maxsize=256)
+def _sign_and_rate(given: float | None, dim: int) -> tuple[int, np.float32]:
+    """The scale's sign, and what turns a score into a power of two."""
+    scale = max(dim, 1) ** -0.5 if given is None else given
     if _GREATEST_SCALE < abs(scale) < math.inf:
         raise ck.TileError(
             f"`scale` of attention is {scale:g}, but scores are float32; "
             f"keep it within {_GREATEST_SCALE:.2g} of zero"
         )
-    return scale
+    sign = 0 if abs(scale) < _LEAST_SCALE else -1 if scale < 0 else 1
+    return sign, np.float32(abs(scale) * math.log2(math.e) if sign else 1)
 
 
 def _rounded_up(dim: int) -> int:
@@ -134,31 +164,28 @@ def _parts(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     return math.ceil(steps / math.ceil(steps / most))
 
 
-def _check_alike(q: Array, k: Array, v: Array) -> None:
+def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
     def shapes() -> str:
-        return f"q is {q.shape}, k is {k.shape} and v is {v.shape}"
+        return f"q is {q}, k is {k} and v is {v}"
 
-    if not q.ndim == k.ndim == v.ndim == 4:
+    if not len(q) == len(k) == len(v) == 4:
         raise ck.TileError(
             f"attention takes (batch, head, sequence, dim) arrays, but {shapes()}; "
             "add the missing axes, as in `q[None]`"
         )
-    if not q.dtype == k.dtype == v.dtype:
-        raise ck.TileError(
-            f"q, k and v of attention are {q.dtype}, {k.dtype} and {v.dtype}; convert them to one"
-        )
-    if k.shape[:3] != v.shape[:3] or (q.shape[0], q.shape[3]) != (k.shape[0], k.shape[3]):
+    if k[:3] != v[:3] or (q[0], q[3]) != (k[0], k[3]):
         raise ck.TileError(
             f"in attention, {shapes()}; k must match q in batch and dim, and v must match k in "
             "batch, heads and sequence"
         )
-    if q.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
+    if q[1] and (k[1] == 0 or q[1] % k[1]):
         raise ck.TileError(
-            f"in attention, q has {q.shape[1]} heads and k has {k.shape[1]}; the first must be "
+            f"in attention, q has {q[1]} heads and k has {k[1]}; the first must be "
             "a multiple of the second, and the axes (batch, head, sequence, dim)"
         )
-    if max(q.shape[3], v.shape[3]) > MAX_HEAD:
+    if max(q[3], v[3]) > MAX_HEAD:
         raise ck.TileError(
             f"in attention, {shapes()}, but a head's size is at most {MAX_HEAD}; "
             "the axes are (batch, head, sequence, dim)"
         )
+    return *q[:3], v[3]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
 from typing import NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
 from cktile_jit.ops.checks import for_target
-from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Problem, accumulator_for, is_fp8
+from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Problem, Source, accumulator_for, is_fp8
 from cktile_jit.ops.gemm.tables import (
     PLAIN_TILES,
     TRANSPOSING_READS,
@@ -26,6 +26,9 @@ PLAIN_LANES_ALONG_N = 8
 #: The shortest run of K that is worth a block of its own.
 _SHORTEST_PART = 256
 _MOST_WAVES = 16
+#: Rough times, in multiply-adds of one compute unit: to load an element, to write and read a
+#: partial sum, to launch, and to add up one part.
+_LOAD, _ROUND_TRIP, _LAUNCH, _PART = 32, 512, 4e6, 1e5
 
 
 class Route(Enum):
@@ -88,18 +91,46 @@ def instructions_for(
     return (), None
 
 
-@lru_cache(maxsize=1024)
 def make_plan(problem: Problem, target: ck.Target, choices: Choices) -> tuple[Plan, int]:
-    """The plan, and how many parts K is split into."""
-    tuning, sources = for_target(TUNINGS, target), (problem.a, problem.b)
-    ops, widened = instructions_for(target, problem.a.dtype, problem.b.dtype)
-    itemsize = (widened or problem.a.dtype).itemsize
-    tiles = _tiles_that_fit(tuning.tiles if ops else PLAIN_TILES, problem, widened)
+    """The plan, and how many parts K is split into. Only this much runs for each new size."""
+    tiles, units, itemsize, plan_for = _options(target, problem.a, problem.b, choices)
     if choices.block:
-        tile, parts = _resized(tiles, choices.block, itemsize), choices.split_k or 1
+        tile, parts = tiles[0], choices.split_k or 1
+    else:
+        tile, parts = _choose_tile(tiles, problem, units, choices.split_k)
+    depth = tile.k_bytes // itemsize
+    steps = -(-problem.k // depth) or 1
+    parts = -(-steps // -(-steps // parts))
+    return plan_for(tile, problem.k >= depth, parts > 1), parts
+
+
+@lru_cache(maxsize=256)
+def _options(
+    target: ck.Target, a: Source, b: Source, choices: Choices
+) -> tuple[tuple[Tile, ...], int, int, Callable[[Tile, bool, bool], Plan]]:
+    """The tiles to choose among; the units to fill; an element's bytes in LDS; each tile's plan."""
+    tuning, (ops, widened) = for_target(TUNINGS, target), instructions_for(target, a.dtype, b.dtype)
+    itemsize = (widened or a.dtype).itemsize
+    tiles = _tiles_that_fit(tuning.tiles if ops else PLAIN_TILES, a, b, widened)
+    if choices.block:
+        tiles = (_resized(tiles, choices.block, itemsize),)
     else:
         tiles = tuple(t for t in tiles if _suits(t, choices, target)) or tiles
-        tile, parts = _choose_tile(tiles, problem, tuning.compute_units, choices.split_k)
+    return tiles, tuning.compute_units, itemsize, cache(partial(_plan, target, a, b, choices))
+
+
+def _plan(
+    target: ck.Target,
+    a: Source,
+    b: Source,
+    choices: Choices,
+    tile: Tile,
+    has_whole_step: bool,
+    is_split: bool,
+) -> Plan:
+    tuning, sources = for_target(TUNINGS, target), (a, b)
+    ops, widened = instructions_for(target, a.dtype, b.dtype)
+    itemsize = (widened or a.dtype).itemsize
     block = tile.m, tile.n, tile.k_bytes // itemsize
     rows = tuning.instruction_m[itemsize == 1]
     counts = [choices.waves] if choices.waves else range(tile.waves, 0, -1)
@@ -122,32 +153,29 @@ def make_plan(problem: Problem, target: ck.Target, choices: Choices) -> tuple[Pl
             f"matmul's block {block} takes {tile.stage_bytes} bytes of LDS in each of {stages} "
             f"stages, and {target} has {target.lds_bytes}; use a smaller block or fewer stages"
         )
-    steps = max(ck.ceil_div(problem.k, block[2]), 1)
-    parts = ck.ceil_div(steps, ck.ceil_div(steps, parts))
-    plan = Plan(
+    return Plan(
         block=block,
         waves=waves,
         stages=stages,
         instruction=op.name if op else None,
         widened=widened,
-        accumulator=accumulator_for(problem.a.dtype),
+        accumulator=accumulator_for(a.dtype),
         slice_k=math.gcd(block[2], _slice_depth(op, itemsize)),
         transposed_c=op is not None and _runs_along_m(op),
         routes=(a_route, b_route),
         transposing_read=transposing_read,
         direct=can_copy and stages > 1,
-        has_whole_step=problem.k >= block[2],
-        is_split=parts > 1,
+        has_whole_step=has_whole_step,
+        is_split=is_split,
         chiplets=tuning.chiplets,
     )
-    return plan, parts
 
 
 def _tiles_that_fit(
-    tiles: tuple[Tile, ...], problem: Problem, widened: DType | None
+    tiles: tuple[Tile, ...], a: Source, b: Source, widened: DType | None
 ) -> tuple[Tile, ...]:
-    """Those that this problem has the registers for."""
-    a, b, itemsize = problem.a, problem.b, (widened or problem.a.dtype).itemsize
+    """Those that these operands leave the registers for."""
+    itemsize = (widened or a.dtype).itemsize
     # Narrow loads take a register and an address for each element, and sums of doubles take two.
     if not (a.is_wide and b.is_wide) or itemsize == 8:
         small = (tile for tile in tiles if tile.m * tile.n <= 64 * 64)
@@ -177,25 +205,22 @@ def _choose_tile(
     tiles: tuple[Tile, ...], problem: Problem, units: int, split_k: int | None
 ) -> tuple[Tile, int]:
     """The tile, and the number of parts of K, that should finish soonest on `units` units."""
-    options = []
+    batches, m, n, k, _, _ = problem
+    most, least, best = k // _SHORTEST_PART or 1, math.inf, (tiles[0], 1)
     for tile in tiles:
-        blocks = problem.batches * ck.ceil_div(problem.m, tile.m) * ck.ceil_div(problem.n, tile.n)
-        filling = (rounds * units // blocks for rounds in (0, 2, 1))
-        splits = [max(min(parts, problem.k // _SHORTEST_PART), 1) for parts in filling]
-        for parts in [split_k] if split_k else splits:
-            rounds = ck.ceil_div(blocks * parts, units)
-            options.append((_duration(tile, problem.k, parts, rounds), tile, parts))
-    return min(options, key=lambda option: option[0])[1:]
-
-
-def _duration(tile: Tile, k: int, parts: int, rounds: int) -> float:
-    """A rough time, in multiply-adds of one compute unit."""
-    # Loading an element, writing and reading a partial sum, a launch, and adding up one part.
-    load, round_trip, launch, part = 32, 512, 4e6, 1e5
-    block = (tile.m * tile.n + load * (tile.m + tile.n)) * max(k, 1) / parts
-    if parts == 1:
-        return rounds * block
-    return rounds * (block + round_trip * tile.m * tile.n) + launch + part * parts
+        area, blocks = tile.m * tile.n, batches * -(-m // tile.m) * -(-n // tile.n)
+        work = (area + _LOAD * (tile.m + tile.n)) * (k or 1)
+        splits: tuple[int, ...] = (split_k or 1,)
+        if not split_k and most > 1 and blocks <= units:  # Also those that fill two rounds, or one.
+            splits = 1, min(2 * units // blocks, most), min(units // blocks, most)
+        for parts in splits:
+            rounds = -(-blocks * parts // units)
+            time: float = rounds * work
+            if parts > 1:
+                time = rounds * (work / parts + _ROUND_TRIP * area) + _LAUNCH + _PART * parts
+            if time < least:
+                least, best = time, (tile, parts)
+    return best
 
 
 def _choose_instruction(

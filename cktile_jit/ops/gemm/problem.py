@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
+from cktile_jit.runtime.arguments import specialise, stepping_strides
+from cktile_jit.runtime.arrays import Array
+from cktile_jit.runtime.jobs import Shape
+from cktile_jit.signature import ArraySpec
 
 VECTOR_BYTES = 16
 _FP8 = ck.float8_e4m3fn, ck.float8_e5m2, ck.float8_e4m3fnuz, ck.float8_e5m2fnuz
@@ -19,15 +23,6 @@ _FLOATS = ck.float16, ck.bfloat16, ck.float32, ck.float64, *_FP8
 OPERANDS = (*_FLOATS, *_BYTES)
 _INTEGERS = ck.int32, ck.int64
 BIASES = (*OPERANDS, *_INTEGERS)
-
-
-class Geometry(NamedTuple):
-    shape: tuple[int, ...]
-    #: In bytes.
-    strides: tuple[int, ...]
-    dtype: DType
-    #: How far the address lies past a multiple of `VECTOR_BYTES`.
-    misalignment: int
 
 
 class Source(NamedTuple):
@@ -67,38 +62,32 @@ def accumulator_for(dtype: DType) -> DType:
     return ck.int32 if dtype.kind in "iu" else ck.float64 if dtype == ck.float64 else ck.float32
 
 
-@lru_cache(maxsize=1024)
-def read_problem(
-    out_dtype: DType | None,
-    has_epilogue: bool,
-    a: Geometry,
-    b: Geometry,
-    bias: Geometry | None = None,
-) -> tuple[Problem, Axes, tuple[int, ...], DType, Sequence[DType]]:
-    """The problem and its axes; the result's shape and type; and the types that `out` may have."""
-    _check_types(a.dtype, b.dtype)
-    batches, m, n, k = _sizes(a.shape, b.shape)
-    a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
-    sources = _source(a, k_axis=-1), _source(b, k_axis=-1 if b_is_vector else -2)
-    shape = (*batches, *[m] * (not a_is_vector), *[n] * (not b_is_vector))
+def read_sizes(a: Shape, b: Shape, bias: Shape | None) -> tuple[Shape, Shape, Axes]:
+    """The number of batches, m, n and k; the result's shape; and its axes."""
+    batches, m, n, k = _sizes(a, b)
+    a_is_vector, b_is_vector = len(a) == 1, len(b) == 1
+    shape = batches + (m,) * (not a_is_vector) + (n,) * (not b_is_vector)
     missing = (-2,) * a_is_vector + (-1,) * b_is_vector
-    axes = Axes(missing, _bias_varies(bias.shape, shape, missing) if bias else None)
-    types = _result_types(a.dtype, bias, out_dtype, has_epilogue)
-    return Problem(math.prod(batches), m, n, k, *sources), axes, shape, *types
+    axes = axes_of(missing, None if bias is None else _bias_varies(bias, shape, missing))
+    return (math.prod(batches), m, n, k), shape, axes
 
 
-def _source(array: Geometry, k_axis: int) -> Source:
-    size = array.dtype.itemsize
-    strides = [s if n > 1 else 0 for n, s in zip(array.shape, array.strides, strict=True)]
-    moving = [axis for axis in (-1, -2)[: len(strides)] if strides[axis]]
+#: One object each time, which a launch recognises faster than an equal one.
+axes_of = cache(Axes)
+
+
+def read_source(array: Array, k_axis: int) -> Source:
+    """Where a matrix has an axis of unit stride, this follows from how it is specialised."""
+    spec, strides = specialise(array), stepping_strides(array)
+    assert isinstance(spec, ArraySpec)
+    moving = [axis for axis in (-1, -2)[: array.ndim] if strides[axis]]
     inner = min(moving, key=lambda axis: abs(strides[axis]), default=k_axis)
-    span = sum(abs(stride) * n for stride, n in zip(strides, array.shape, strict=True))
-    step, strides[inner] = strides[inner], array.shape[inner] * size
-    is_wide = step == size and math.gcd(array.misalignment, *strides) % VECTOR_BYTES == 0
-    return Source(array.dtype, inner == k_axis, is_wide and min(strides) >= 0, span >= 2**31)
+    row_bytes = spec.length_multiple * array.dtype.itemsize
+    is_wide = strides[inner] == array.dtype.itemsize and spec.alignment == row_bytes == VECTOR_BYTES
+    return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, spec.large)
 
 
-def _check_types(a: DType, b: DType) -> None:
+def check_types(a: DType, b: DType) -> None:
     if a != b and not any(a in kind and b in kind for kind in (_FP8, _BYTES)):
         raise ck.TileError(
             f"matmul got {a} for `a` and {b} for `b`; convert one to the other's type "
@@ -106,20 +95,25 @@ def _check_types(a: DType, b: DType) -> None:
         )
 
 
-def _sizes(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], int, int, int]:
+def _sizes(a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
     """The batch shape, m, n and k."""
-    shapes = f"matmul got shapes {a} and {b}"
+
+    def shapes() -> str:
+        return f"matmul got shapes {a} and {b}"
+
     if not a or not b:
-        raise ck.TileError(f"{shapes}; each needs at least one axis")
-    *a_batches, m, k = a if len(a) > 1 else (1, *a)
-    *b_batches, depth, n = b if len(b) > 1 else (*b, 1)
+        raise ck.TileError(f"{shapes()}; each needs at least one axis")
+    m, k = a[-2:] if len(a) > 1 else (1, *a)
+    depth, n = b[-2:] if len(b) > 1 else (*b, 1)
     if k != depth:
-        raise ck.TileError(f"{shapes}; `a` has {k} columns, so `b` needs {k} rows, not {depth}")
+        raise ck.TileError(f"{shapes()}; `a` has {k} columns, so `b` needs {k} rows, not {depth}")
+    if b[:-2] in ((), a[:-2]):  # NumPy would take as long as a launch.
+        return a[:-2], m, n, k
     try:
-        return np.broadcast_shapes(tuple(a_batches), tuple(b_batches)), m, n, k
+        return np.broadcast_shapes(a[:-2], b[:-2]), m, n, k
     except ValueError:
         raise ck.TileError(
-            f"{shapes}, whose leading axes do not broadcast; each pair must match, or one be 1"
+            f"{shapes()}, whose leading axes do not broadcast; each pair must match, or one be 1"
         ) from None
 
 
@@ -136,12 +130,12 @@ def _bias_varies(
     return rows > 1, columns > 1
 
 
-def _result_types(
-    operand: DType, bias: Geometry | None, dtype: DType | None, has_epilogue: bool
+def result_types(
+    operand: DType, bias: DType | None, dtype: DType | None, has_epilogue: bool
 ) -> tuple[DType, Sequence[DType]]:
     """The type of a new result, and those that `out` may have. Only an epilogue may truncate."""
     sums = accumulator_for(operand)
-    if sums == ck.int32 and bias and bias.dtype in _FLOATS:
+    if sums == ck.int32 and bias is not None and bias in _FLOATS:
         sums = ck.float32
     allowed: Sequence[DType] = (*_INTEGERS, *_FLOATS) if sums == ck.int32 else _FLOATS
     if has_epilogue:

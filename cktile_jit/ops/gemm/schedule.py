@@ -1,0 +1,81 @@
+"""The launches of one `matmul`: copies of awkward operands, the product, the sum of its parts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import cktile_jit as ck
+from cktile_jit.dtypes import DType
+from cktile_jit.ops.gemm.kernels import (
+    PACK_TILE,
+    SUM_TILE,
+    matmul_kernel,
+    pack_kernel,
+    sum_parts_kernel,
+)
+from cktile_jit.ops.gemm.plan import Choices, instructions_for, make_plan
+from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Problem, Source, axes_of, read_sizes
+from cktile_jit.runtime.jobs import Given, Schedule, Shape, Step
+
+#: An awkward operand is copied first if each of its elements is then used this many times,
+_PACK_FROM_REUSE = 256
+#: and the product has this many multiply-adds, which hide the launch.
+_PACK_FROM_WORK = 2**28
+_EPILOGUE, _NUMBERS = Given("epilogue"), {"no_bias": 0}
+
+
+def schedule(
+    a_source: Source,
+    b_source: Source,
+    choices: Choices,
+    target: ck.Target,
+    a: Shape,
+    b: Shape,
+    bias: Shape | None,
+    can_allocate: bool = True,
+) -> Schedule:
+    sizes, shape, axes = read_sizes(a, b, bias)
+    batches, m, n, k = sizes
+    names, sources = ["a", "b"], [a_source, b_source]
+    steps: list[Step] = []
+    grids: list[tuple[int, ...]] = []
+    workspaces: dict[str, tuple[Shape, DType]] = {}
+
+    # Narrow loads and widening cost once in a copy, and for every tile in the product.
+    if can_allocate and batches * m * n * k >= _PACK_FROM_WORK and min(m, n) >= _PACK_FROM_REUSE:
+        _, widened = instructions_for(target, a_source.dtype, b_source.dtype)
+        for side, source in enumerate(sources):
+            if source.is_wide and not widened:
+                continue
+            *leading, rows, columns = (a, b)[side]
+            dtype, packed = widened or source.dtype, f"packed_{names[side]}"
+            columns += -columns % (VECTOR_BYTES // dtype.itemsize)
+            workspaces[packed] = (*leading, rows, columns), dtype
+            by_columns = source.along_k == bool(side)
+            steps.append(Step(pack_kernel, (names[side], packed), {"by_columns": by_columns}))
+            grids.append((_tiles(math.prod(leading), rows, columns, PACK_TILE),))
+            names[side], sources[side] = packed, Source(dtype, not side, True, source.is_large)
+
+    problem = Problem(batches, m, n, k, *sources)
+    plan, count = make_plan(
+        problem, target, choices if can_allocate else choices._replace(split_k=1)
+    )
+    results = "out", "no_bias" if bias is None else "bias"
+    if plan.is_split:
+        workspaces["parts"] = (count, *shape), plan.accumulator
+        plain = {"plan": plan, "axes": axes_of(axes.missing, None), "epilogue": None}
+        steps.append(Step(matmul_kernel, (*names, "parts", "no_bias"), plain))
+        steps.append(
+            Step(sum_parts_kernel, ("parts", *results), {"axes": axes, "epilogue": _EPILOGUE})
+        )
+        grids += (_tiles(batches, m, n, plan.block), count), (_tiles(batches, m, n, SUM_TILE),)
+    else:
+        constants = {"plan": plan, "axes": axes, "epilogue": _EPILOGUE}
+        steps.append(Step(matmul_kernel, (*names, *results), constants))
+        grids.append((_tiles(batches, m, n, plan.block),))
+    return Schedule(shape, tuple(steps), tuple(grids), _NUMBERS, workspaces)
+
+
+def _tiles(batches: int, rows: int, columns: int, tile: Sequence[int]) -> int:
+    return batches * -(-rows // tile[0]) * -(-columns // tile[1])
