@@ -93,7 +93,7 @@ def test_released_memory_serves_the_next_phase(any_wave):
 def test_releasing_a_view_waits_for_the_copies_into_it(target):
     @ck.tile_kernel
     def kernel(x):
-        own = window(x, rows(TILE))
+        own = window(x, TILE, distribution=rows(TILE))
         first = ck.make_lds_view(TILE, x.dtype)
         ck.async_load_tile(first, own)
         ck.release_lds(first)
