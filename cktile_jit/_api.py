@@ -84,6 +84,7 @@ from cktile_jit.pictures import draw as draw
 from cktile_jit.report import Report as Report
 from cktile_jit.runtime import CompiledKernel as CompiledKernel
 from cktile_jit.runtime import Kernel as Kernel
+from cktile_jit.runtime import dry_run as dry_run
 from cktile_jit.runtime import load_kernel as load_kernel
 from cktile_jit.runtime import register_torch_op as register_torch_op
 from cktile_jit.runtime import simulate as simulate

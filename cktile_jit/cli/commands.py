@@ -63,6 +63,7 @@ def _parser() -> ArgumentParser:
 
     run = add("run", script.run, "run a script in the simulator, and report on its kernels")
     run.add_argument("--target", help="the GPU to simulate; default $CKTILE_TARGET, or gfx942")
+    run.add_argument("--dry-run", action="store_true", help="compile each launch, and run none")
     run.add_argument("--no-checks", dest="checks", action="store_false", help="skip the checks")
     run.add_argument("--no-report", dest="report", action="store_false", help="skip the reports")
     run.add_argument("--no-profile", dest="profile", action="store_false", help="skip the profiles")

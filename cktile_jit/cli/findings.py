@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -38,7 +39,7 @@ class Findings:
             self._faults.append(outcome)
             return
         self._launches.setdefault(outcome.kernel, []).append(outcome)
-        if (simulation := current_simulation.get()) and not simulation.checks:
+        if outcome.profile and (simulation := current_simulation.get()) and not simulation.checks:
             self._unchecked += 1
 
     def conclude(self) -> None:
@@ -52,14 +53,18 @@ class Findings:
         elif refusals := list(self._refusals()):
             self.fail(FAILED, refusals[0])
             self._verdict = "\n\n".join(map(str, refusals))
-        elif count := sum(map(len, self._launches.values())):
-            targets = ", ".join(dict.fromkeys(kernel.target.name for kernel in self._launches))
-            found = "checks were off" if self._unchecked == count else "no fault found"
-            if 0 < self._unchecked < count:
-                found += f", but {self._unchecked} had checks off"
-            self._verdict = f"{_launches(count)} simulated as {targets}; {found}."
         else:
-            self._verdict = "The script launched no kernel."
+            self._verdict = " ".join(self._counts()) or "The script launched no kernel."
+
+    def _counts(self) -> Iterator[str]:
+        launches = [each for launches in self._launches.values() for each in launches]
+        if simulated := [each for each in launches if each.profile]:
+            found = "checks were off" if self._unchecked == len(simulated) else "no fault found"
+            if 0 < self._unchecked < len(simulated):
+                found += f", but {self._unchecked} had checks off"
+            yield f"{_launches(len(simulated))} simulated as {_targets(simulated)}; {found}."
+        if dry := [each for each in launches if not each.profile]:
+            yield f"{_launches(len(dry))} compiled for {_targets(dry)}, and not run."
 
     def _refusals(self) -> Iterator[TileError]:
         """What would stop the launches on a card. It takes a compile, as the report does."""
@@ -83,6 +88,7 @@ class Findings:
             "script": self.options.script,
             "target": self.target and self.target.name,
             "checks": self.options.checks,
+            "dry_run": self.options.dry_run,
             "status": self.status,
             "error": self._error,
             "kernels": [self._kernel_dict(*entry) for entry in self._launches.items()],
@@ -96,7 +102,10 @@ class Findings:
             "report": kernel.report().as_dict() if options.report else None,
             "listing": kernel.report().listing() if options.asm else None,
             "launches": [
-                {"grid": each.grid, "profile": each.profile.as_dict() if options.profile else None}
+                {
+                    "grid": each.grid,
+                    "profile": each.profile.as_dict() if options.profile and each.profile else None,
+                }
                 for each in launches
             ],
         }
@@ -111,14 +120,18 @@ class Findings:
                 yield str(kernel.report())
             if options.asm:
                 yield kernel.report().listing()
-            if options.profile:
-                shown = max(launches, key=lambda n: (n.lds_conflict_cycles, math.prod(n.grid)))
-                which = (
-                    f"Of {len(launches)} launches, the one with most conflicts, then most blocks"
-                )
-                yield f"{which}:\n" * (len(launches) > 1) + str(shown.profile)
+            if options.profile and (run := [each for each in launches if each.profile]):
+                shown = max(run, key=lambda n: (n.lds_conflict_cycles, math.prod(n.grid)))
+                which = f"Of {len(run)} launches, the one with most conflicts, then most blocks"
+                yield f"{which}:\n" * (len(run) > 1) + str(shown.profile)
+            if grids := Counter(each.grid for each in launches if not each.profile):
+                yield "\n".join(f"{_launches(n)} on the grid {grid}" for grid, n in grids.items())
         if self._verdict:
             yield self._verdict
+
+
+def _targets(launches: list[Launch]) -> str:
+    return ", ".join(dict.fromkeys(each.kernel.target.name for each in launches))
 
 
 def _launches(count: int) -> str:

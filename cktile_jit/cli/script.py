@@ -1,4 +1,4 @@
-"""`cktile run`: a script under the simulator."""
+"""`cktile run`: a script under the simulator, or in a dry run."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _check(findings: Findings) -> None:
 
 
 def _simulate(findings: Findings) -> None:
-    from cktile_jit.runtime import simulation
+    from cktile_jit.runtime import dry_run, simulation
     from cktile_jit.tuning.progress import Progress
 
     options, target = findings.options, findings.target
@@ -99,7 +99,9 @@ def _simulate(findings: Findings) -> None:
         with (
             warnings.catch_warnings(),  # The script's filters end with it.
             closing(Progress("simulating", "blocks")) as progress,
-            simulation.simulate(
+            dry_run(target)
+            if options.dry_run
+            else simulation.simulate(
                 target, options.checks, progress=None if options.quiet else progress
             ),
         ):

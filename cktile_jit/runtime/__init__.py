@@ -2,6 +2,7 @@
 
 from cktile_jit.runtime.arrays import Array, describe, empty_like, zeros_like
 from cktile_jit.runtime.compiled import CompiledKernel
+from cktile_jit.runtime.dry import DryRun, dry_run
 from cktile_jit.runtime.export import load_kernel
 from cktile_jit.runtime.kernel import Kernel, tile_kernel
 from cktile_jit.runtime.placement import device_for, stream_for, target_for
@@ -11,11 +12,13 @@ from cktile_jit.runtime.torch_op import register_torch_op
 __all__ = [
     "Array",
     "CompiledKernel",
+    "DryRun",
     "Kernel",
     "Launch",
     "Simulation",
     "describe",
     "device_for",
+    "dry_run",
     "empty_like",
     "load_kernel",
     "register_torch_op",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.runtime import dlpack
 from cktile_jit.runtime.capture import is_captured, refuse_in_capture
+from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.grid import integers
 
 _dtype_of = cache(as_dtype)
@@ -144,6 +146,12 @@ class _NumPy(Library):
 class _Torch(Library):
     name, reserves_for_graphs = "torch", True
 
+    def __init__(self) -> None:
+        # A meta tensor has no memory. In a dry run its storage gets an address, apart from all
+        # others, so that views keep their alignment and their overlaps.
+        self._meta_addresses: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._unused_addresses = itertools.count(2**60, 2**40)
+
     def reader(self, known: Array, unit_axis: int | None) -> Reader:
         shape = "numel()," if known.ndim == 1 else "shape"  # It need not build a `torch.Size`.
         return Reader("({at} := {a}.data_ptr())", (), shape, "stride()", known.dtype.itemsize)
@@ -171,12 +179,14 @@ class _Torch(Library):
 
     def describe(self, tensor: Any) -> Array:
         torch, place = sys.modules["torch"], tensor.device
-        if place.type not in ("cpu", "cuda"):
+        is_imagined = place.type == "meta" and current_dry_run.get()
+        if place.type not in ("cpu", "cuda") and not is_imagined:
             raise TileError(f"the tensor is on '{place}'; move it with `.cpu()` or `.cuda()`")
         if tensor.is_neg():
             raise TileError("the tensor is negated lazily; call `.resolve_neg()` on it first")
         try:
-            address, strides = tensor.data_ptr(), tensor.stride()
+            address = self._meta_address(tensor) if is_imagined else tensor.data_ptr()
+            strides = tensor.stride()
         except RuntimeError:
             address = strides = 0
         if tensor.layout != torch.strided or (not address and tensor.numel()):
@@ -187,8 +197,14 @@ class _Torch(Library):
         dtype = _dtype_of(str(tensor.dtype).removeprefix("torch."))
         strides = tuple(stride * dtype.itemsize for stride in strides)
         # The public `current_stream()` builds an object, which takes longer than a whole launch.
-        stream = None if tensor.is_cpu else partial(torch._C._cuda_getCurrentRawStream, place.index)
+        on_gpu = place.type == "cuda"
+        stream = partial(torch._C._cuda_getCurrentRawStream, place.index) if on_gpu else None
         return Array(address, tuple(tensor.shape), strides, dtype, False, stream, self, tensor)
+
+    def _meta_address(self, tensor: Any) -> int:
+        if (storage := tensor.untyped_storage()) not in self._meta_addresses:
+            self._meta_addresses[storage] = next(self._unused_addresses)
+        return self._meta_addresses[storage] + tensor.storage_offset() * tensor.element_size()
 
     def stated_ordinal(self, tensor: Any) -> int:
         return tensor.device.index

@@ -30,10 +30,15 @@ class Region(NamedTuple):
 
 
 class HostArrays:
-    """A launch's arguments, with copies in place of host arrays that will not do as they are."""
+    """A launch's arguments, with copies in place of host arrays that will not do as they are.
 
-    def __init__(self, names: Sequence[str], arguments: Sequence[Argument], to_gpu: bool) -> None:
-        self.names, self.arguments = names, list(arguments)
+    Unless `filled`, the copies have only their layout, and the originals are not read.
+    """
+
+    def __init__(
+        self, names: Sequence[str], arguments: Sequence[Argument], to_gpu: bool, filled: bool
+    ) -> None:
+        self.names, self.arguments, self._filled = names, list(arguments), filled
         self._originals = _host_arrays(arguments)
         #: Arguments whose common memory went to separate copies.
         self._parted: list[tuple[int, int]] = []
@@ -51,7 +56,8 @@ class HostArrays:
         if not all(is_regular(moved(a, start - region.low, None)) for a in arrays.values()):
             return False
         memory = _aligned_bytes(start + region.high - region.low)[start:]
-        memory[:] = _view(region.low, memory.shape, (1,), 1)
+        if self._filled:
+            memory[:] = _view(region.low, memory.shape, (1,), 1)
         for index, array in arrays.items():
             self.arguments[index] = moved(array, memory.ctypes.data - region.low, memory)
         return True
@@ -61,7 +67,7 @@ class HostArrays:
         for index in region.members:
             array = self._originals[index]
             if array[:4] not in copies:
-                copies[array[:4]] = _dense_copy(array)
+                copies[array[:4]] = _dense_copy(array, self._filled)
             self.arguments[index] = copies[array[:4]]
         self._parted += [
             (a, b)
@@ -151,11 +157,12 @@ def moved(array: Array, distance: int, owner: Any) -> Array:
     return array._replace(address=array.address + distance, owner=owner)
 
 
-def _dense_copy(array: Array) -> Array:
+def _dense_copy(array: Array, filled: bool) -> Array:
     """Row-major, except that a broadcast axis stays one."""
     elements = _elements(array)
     copy = _aligned_bytes(elements.nbytes).view(elements.dtype).reshape(elements.shape)
-    copy[...] = elements
+    if filled:
+        copy[...] = elements
     dense = array._replace(address=copy.ctypes.data, strides=copy.strides, owner=copy)
     return dense._replace(strides=tuple(stepping_strides(dense._replace(shape=copy.shape))))
 

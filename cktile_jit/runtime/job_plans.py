@@ -75,7 +75,8 @@ def planned(check: Callable[..., Job]) -> Callable[..., Any]:
 
 def make_job_plan(job: Job, given: Mapping[str, Any], done: Done) -> JobPlan | None:
     """None if only the full way can take such a call."""
-    if not job.can_plan or not all(array.on_device for array in job.arrays.values()):
+    is_on_a_card = all(a.on_device for a in job.arrays.values()) and not current_simulation.get()
+    if not job.can_plan or not is_on_a_card:
         return None
     stream = common_stream([*job.arrays.values(), describe(job.out)])
     try:

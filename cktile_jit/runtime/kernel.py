@@ -88,7 +88,7 @@ class Kernel(Launcher):
         if target is None:
             named = dict(zip(names, given, strict=True))
             target = current_target() or choose_target(choose_device(named))
-        arguments = HostArrays(names, given, to_gpu=False).arguments
+        arguments = HostArrays(names, given, to_gpu=False, filled=False).arguments
         return self._program(arguments, constants, get_target(target), None, counted=False).build()
 
     def _bind(

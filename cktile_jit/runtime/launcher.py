@@ -15,6 +15,7 @@ from cktile_jit.runtime.arguments import Argument, pack, read_arguments
 from cktile_jit.runtime.arrays import DLPACK_IN_CAPTURE, Array
 from cktile_jit.runtime.capture import is_captured, refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
+from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.grid import (
     Grid,
     GridAndBlock,
@@ -143,10 +144,13 @@ class Launcher(ABC):
         _check_writable(program, given)
         if 0 in blocks:
             return None
+        if dry := current_dry_run.get():
+            _note(dry.launches, Launch(_compiled(program).build(), blocks, None))
+            return None
 
         with host.written_back(program.writes):
             if device is None:
-                _simulate(program, blocks, host.arguments)
+                _simulate(_compiled(program), blocks, host.arguments)
                 return None
             _run(program, blocks, host.arguments, device, handle)
         call = Call(written, named, dict(zip(self.argument_names, args, strict=True)))
@@ -156,7 +160,8 @@ class Launcher(ABC):
         names = self.argument_names
         given = read_arguments(self.__name__, names, args)
         device = choose_device(dict(zip(names, given, strict=True)))
-        return given, device, HostArrays(names, given, to_gpu=device is not None)
+        filled = not current_dry_run.get()
+        return given, device, HostArrays(names, given, to_gpu=device is not None, filled=filled)
 
     def _unless_meant_as_a_grid(
         self, program_for: Callable[[int | None], Program], grid: Any, block: Any, stream: Any
@@ -194,12 +199,16 @@ def _check_writable(program: Program, arguments: Sequence[Argument]) -> None:
             raise TileError("\n".join([message, *describe_locations(where), "launched"]))
 
 
-def _simulate(program: Program, grid: Grid, arguments: Sequence[Argument]) -> None:
+def _compiled(program: Program) -> CompiledKernel:
     if not isinstance(program, CompiledKernel):
         raise TileError(
             f"{program.name} was loaded as machine code, which needs a {program.target} GPU and "
             "cannot be simulated; launch the `@tile_kernel` that it came from"
         )
+    return program
+
+
+def _simulate(program: CompiledKernel, grid: Grid, arguments: Sequence[Argument]) -> None:
     simulation = choose_simulation(program.target)
     simulator = program.simulator(simulation.checks)
     assembly = partial(getattr, program, "asm_with_sites")  # A lambda would not pickle.
@@ -211,7 +220,11 @@ def _simulate(program: Program, grid: Grid, arguments: Sequence[Argument]) -> No
         for observe in observers:
             observe(fault)
         raise
-    simulation.launches.append(launch := Launch(program, grid, profile))
+    _note(simulation.launches, Launch(program, grid, profile))
+
+
+def _note(launches: list[Launch], launch: Launch) -> None:
+    launches.append(launch)
     for observe in observers:
         observe(launch)
 

@@ -12,6 +12,7 @@ from cktile_jit.errors import TileError, warn
 from cktile_jit.runtime.arguments import Argument
 from cktile_jit.runtime.arrays import Array, describe
 from cktile_jit.runtime.capture import is_captured
+from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.simulation import Simulation, current_simulation
 from cktile_jit.targets import Target, get_target
 
@@ -37,6 +38,8 @@ def stream_for(*arrays: Any) -> int:
 
 def choose_device(arguments: Mapping[str, Argument]) -> Device | None:
     """The device that the arrays are on, or for host arrays, the current one."""
+    if current_dry_run.get():
+        return None
     on_device = {name: a for name, a in arguments.items() if isinstance(a, Array) and a.on_device}
     if current_simulation.get():
         for name, array in on_device.items():

@@ -18,16 +18,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Launch:
-    """One simulated launch."""
+    """One launch of a simulation or a dry run."""
 
     kernel: CompiledKernel
     #: Blocks along x, y and z.
     grid: tuple[int, int, int]
-    profile: Profile
+    #: None in a dry run.
+    profile: Profile | None
 
     @property
     def lds_conflict_cycles(self) -> int:
         """Cycles lost to LDS bank conflicts, summed over the launch."""
+        if self.profile is None:
+            raise TileError("a dry run counts no conflicts; launch under `ck.simulate` instead")
         return self.profile.lds_conflict_cycles
 
 
@@ -41,7 +44,7 @@ class Simulation:
     launches: list[Launch] = field(default_factory=list)
 
 
-#: Each is told of every simulated launch, in any thread, or of the fault that stopped it.
+#: Each is told of every such launch, in any thread, or of the fault that stopped it.
 observers: list[Callable[[Launch | TileError], None]] = []
 current_simulation: ContextVar[Simulation | None] = ContextVar("simulation", default=None)
 

@@ -16,6 +16,7 @@ from cktile_jit.report import Mix
 from cktile_jit.runtime.arguments import Argument, pack
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.compiled import CompiledKernel
+from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.grid import Grid
 from cktile_jit.runtime.host import mirrored, moved, regions
 from cktile_jit.tuning.bench import stopwatch
@@ -72,12 +73,15 @@ def conflict_rate(kernel: CompiledKernel, arguments: Sequence[Argument]) -> floa
     held = []
 
     def allocate(nbytes: int) -> int:
-        held.append(np.empty(nbytes + _ALIGNMENT, np.uint8))
+        held.append(np.zeros(nbytes + _ALIGNMENT, np.uint8))
         return held[-1].ctypes.data + -held[-1].ctypes.data % _ALIGNMENT
 
-    working, copies = _redirected(arguments, kernel.writes, allocate)
-    for copy in copies:
-        ctypes.memmove(*copy)
+    if current_dry_run.get():  # The arrays may not be read, so zeros stand in for them.
+        working, _ = _redirected(arguments, range(len(arguments)), allocate)
+    else:
+        working, copies = _redirected(arguments, kernel.writes, allocate)
+        for copy in copies:
+            ctypes.memmove(*copy)
     try:
         with redirect_stdout(io.StringIO()):
             profile = kernel.simulator(False).run((1, 1, 1), pack(kernel.specs, working))

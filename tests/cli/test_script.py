@@ -212,3 +212,12 @@ def test_a_fault_that_the_script_survives_still_fails(run, script, hidden):
     status, text, _ = run("--no-report", "--no-profile", script(f"{KERNEL}launch()\n{hidden}"))
     assert status == 1
     assert text.startswith("\nA fault stopped 1 launch, though not the script:\nrace in LDS")
+
+
+def test_a_dry_run_reports_what_it_does_not_run(run, script):
+    racy = script(KERNEL + "launch(barrier=False); launch(barrier=False)")
+    status, text, _ = run("--dry-run", racy)
+    assert status == 0 and "swap for gfx942" in text and "2 launches on the grid (1, 1, 1)" in text
+    assert text.endswith("2 launches compiled for gfx942, and not run.\n")
+    document, _ = run_as_json("--dry-run", racy)
+    assert document["dry_run"] and document["kernels"][0]["launches"][0]["profile"] is None
