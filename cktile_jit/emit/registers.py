@@ -59,7 +59,7 @@ class Registers:
         """Undefined elements, for a rehearsal. As instructions, they cannot outlive it unseen."""
         builder = current_trace().builder
         undefined = {
-            count: verbatim(builder, kind, "freeze {}", kind(ir.Undefined))
+            count: verbatim(builder, kind, "freeze %s", kind(ir.Undefined))
             for count in set(map(len, groups))
             for kind in [llvm_type(dtype, count)]
         }

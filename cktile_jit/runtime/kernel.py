@@ -27,7 +27,7 @@ MANY_COMPILES = 16
 _MISSING = object()
 
 #: Numba's contexts and the user's own helpers are not thread-safe. Code generation runs outside.
-_staging = threading.RLock()
+staging_lock = threading.RLock()
 
 
 def tile_kernel(function: Callable[..., Any]) -> Kernel:
@@ -150,7 +150,7 @@ class Kernel(Launcher):
         def call_key() -> Hashable:
             return specs, target, block_size, *map(key_of, constants.values())
 
-        with _staging:
+        with staging_lock:
             captured, key = self._captured(), call_key()
             known = self._compiled[captured]
             if key not in known:

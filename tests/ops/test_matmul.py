@@ -131,6 +131,83 @@ def test_an_epilogue_can_dequantise(one_target):
     np.testing.assert_array_equal(got, exact(a, b) / 4)
 
 
+@pytest.mark.parametrize(
+    "a_value, b_value, longest",
+    [
+        (np.uint8(255), np.uint8(255), 33_025),
+        (np.int8(-128), np.uint8(255), 65_793),
+        (np.int8(-128), np.int8(-128), 131_071),
+    ],
+)
+def test_integer_sums_never_wrap(one_target, a_value, b_value, longest):
+    for k, dtype in ((longest, ck.int32), (longest + 1, ck.int64)):
+        a, b = np.full((1, k), a_value), np.full((k, 1), b_value)
+        got = matmul(a, b, split_k=1, block=(32, 32, 64))
+        assert (got.dtype, got[0, 0]) == (dtype, k * int(a_value) * int(b_value))
+    with pytest.raises(ck.TileError, match="may pass 32 bits"):
+        matmul(a, b, np.zeros((1, 1), ck.int32))
+
+
+@pytest.mark.parametrize(
+    "bias, options, dtype",
+    [
+        (np.int64(2**40), {}, ck.int64),
+        (np.int32(2**31 - 1), {"out_dtype": ck.int64}, ck.int64),
+        (np.int32(2**31 - 1), {"out_dtype": ck.float64}, ck.float64),
+        (np.float64(2**40), {"out_dtype": ck.float64}, ck.float64),
+    ],
+)
+def test_a_wide_bias_keeps_its_bits(one_target, bias, options, dtype):
+    a = np.ones((2, 8), ck.int8)
+    got = matmul(a, a.T, bias=bias, **options)
+    assert (got.dtype, got[0, 0]) == (dtype, int(bias) + 8)
+
+
+@ck.tile_function
+def halved_if_large(value, *_):
+    return value // 2 if value > 100 else value
+
+
+@pytest.mark.parametrize(
+    "epilogue, expected",
+    [
+        (lambda x: x * 0.001, np.float64(200 * 0.001)),
+        (lambda x: x.astype(ck.float16) / 16, np.float16(12.5)),
+        (lambda x: x.astype(ck.int64) << 32, np.int64(200 << 32)),
+        (lambda x: x > 0, np.int32(1)),
+        (lambda x: ck.sweep_tile(x, halved_if_large), np.int32(100)),
+    ],
+)
+def test_an_epilogue_on_integers_decides_the_type(one_target, epilogue, expected):
+    a = np.full((2, 2), 10, ck.int8)
+    got = matmul(a, a, epilogue=epilogue)
+    assert (got.dtype, got[0, 0]) == (expected.dtype, expected)
+
+
+@ck.tile_function
+def upper_triangle(value, row, column):
+    if row > column:
+        return np.float32(0)
+    return np.float32(1)
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        lambda x: x / ck.block_tile_reduce(x, ck.add, axis=1)[:, None],
+        lambda x: x - ck.block_tile_reduce(x, ck.maximum, axis=0)[None, :],
+        lambda x: x - ck.block_tile_reduce(x, ck.maximum).item(),
+        lambda x: x + ck.tile_indices(x.distribution)[1],
+        lambda x: ck.sweep_tile(x, upper_triangle),
+        lambda x: x + ck.block_id(0),
+        lambda x: x.T,
+    ],
+)
+def test_an_epilogue_that_looks_beyond_its_element_is_refused(any_wave, epilogue):
+    with pytest.raises(ck.TileError, match=r"(?s)the epilogue of matmul.*test_matmul\.py"):
+        matmul(whole(16, 16), whole(16, 16), epilogue=epilogue)
+
+
 def test_a_long_k_is_split_and_the_ending_applied_once(one_target, launched):
     a, b, bias = whole(2, 8, 30008), whole(30008, 16), whole(16)
     got = matmul(a, b, bias=bias, epilogue=lambda x: x - 1, out_dtype=ck.float32)

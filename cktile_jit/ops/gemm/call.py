@@ -18,12 +18,19 @@ from cktile_jit.ops.gemm.problem import (
     check_types,
     read_sizes,
     read_source,
-    result_types,
 )
 from cktile_jit.ops.gemm.schedule import schedule
+from cktile_jit.ops.gemm.types import (
+    allowed_types,
+    natural_type,
+    result_type,
+    sums_type,
+)
 from cktile_jit.runtime.arguments import stepping_strides
+from cktile_jit.runtime.elementwise import elementwise_type
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job
+from cktile_jit.runtime.placement import target_for
 
 #: The most blocks along y on any target.
 _MAX_PARTS = 65535
@@ -45,9 +52,10 @@ def matmul(
 ) -> Any:
     """`epilogue(a @ b + bias)`, with NumPy's rules for batches and 1-D operands.
 
-    Sums are float32 (int32 for integers, float64 for float64). The result has the operands' type,
-    or the sums' for 8-bit ones, unless `out` or `out_dtype` says otherwise. `bias` broadcasts to
-    it, and `epilogue` is a function of a tile of sums, element by element.
+    Sums are float32, float64 for float64, and for integers int32, or int64 if that might not hold
+    them. The result has the operands' type, or the sums' for 8-bit ones, unless `out`, `out_dtype`
+    or an epilogue on integers says otherwise. `bias` broadcasts to it, and `epilogue` is a function
+    of a tile of sums, element by element.
 
     `block` (m, n, k), `waves`, the LDS `stages` and the `split_k` parts override the defaults.
     """
@@ -78,10 +86,17 @@ def _matmul(
     choices = _read_choices(block, waves, stages, split_k)
     out_dtype = None if out_dtype is None else _read_dtype(out_dtype)
     check_types(left.dtype, right.dtype)
-    _, shape, _ = read_sizes(left.shape, right.shape, added.shape if added else None)
-    dtype, dtypes = result_types(
-        left.dtype, added.dtype if added else None, out_dtype, epilogue is not None
-    )
+    (*_, k), shape, _ = read_sizes(left.shape, right.shape, added.shape if added else None)
+    natural = ending = natural_type(sums_type(left.dtype, right.dtype, k), added and added.dtype)
+    if epilogue is not None:
+        ending = elementwise_type(epilogue, natural, target_for(a, b), "the epilogue of matmul")
+    dtype = result_type(left.dtype, natural, ending) if out_dtype is None else out_dtype
+    dtypes = allowed_types(natural, epilogue is not None)
+    if out_dtype is not None:
+        _check_out_dtype(out_dtype, dtypes, natural, "`out_dtype`")
+        dtypes = (out_dtype,)
+    elif out is not None:
+        _check_out_dtype(read("matmul", "out", out).dtype, dtypes, natural, "`out`")
     inputs = {"a": left, "b": right, **({"bias": added} if added else {})}
     out = result("matmul", out, a, shape, dtype, inputs, dtypes=dtypes, in_place=("bias",))
     sources = read_source(left, -1), read_source(right, -2 if right.ndim > 1 else -1)
@@ -93,6 +108,15 @@ def _matmul(
         in_place=("bias",),
         can_plan=all(x.dtype.itemsize in stepping_strides(x)[-2:] for x in (left, right)),
     )
+
+
+def _check_out_dtype(dtype: DType, allowed: Sequence[DType], sums: DType, name: str) -> None:
+    if dtype not in allowed:
+        why = " (with this K or this bias, they may pass 32 bits)" if sums == ck.int64 else ""
+        raise ck.TileError(
+            f"{name} of matmul is {dtype}, but it cannot give its {sums} sums as {dtype}{why}; "
+            f"make it one of {', '.join(map(str, allowed))}, or convert in an epilogue"
+        )
 
 
 def _read_dtype(dtype: Any) -> DType:

@@ -12,6 +12,7 @@ from cktile_jit.ops.gemm.pipelines import Steps, straight_to_lds, through_regist
 from cktile_jit.ops.gemm.plan import Plan
 from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Axes
 from cktile_jit.ops.gemm.products import make_product
+from cktile_jit.ops.gemm.types import total_type
 
 #: The tile of one block of the kernels that only stream through memory, and its waves.
 SUM_TILE, PACK_TILE, _STREAM_WAVES = (8, 128), (64, 64), 4
@@ -58,12 +59,14 @@ def matmul_kernel(
 
 
 @ck.tile_kernel
-def sum_parts_kernel(parts: Any, out: Any, bias: Any, *, axes: Axes, epilogue: Epilogue) -> None:
+def sum_parts_kernel(
+    parts: Any, out: Any, bias: Any, *, sums: Any, axes: Axes, epilogue: Epilogue
+) -> None:
     """Add up the parts of a split K, always in one order, so that results repeat bit for bit."""
     out_view = ck.make_naive_tensor_view(out)
     batch, origin = _place_in_rows(_with_axes(out_view, axes.missing), SUM_TILE)
     distribution = ck.coalesced_distribution(SUM_TILE, parts.dtype, _STREAM_WAVES)
-    acc = ck.full(distribution, 0, parts.dtype)
+    acc = ck.full(distribution, 0, sums)
 
     def load(part: Any) -> ck.DistributedTensor:
         view = _matrix(_with_axes(ck.make_naive_tensor_view(parts)[part], axes.missing), batch)
@@ -101,6 +104,8 @@ def _finish(
     epilogue: Epilogue,
 ) -> None:
     """Store `epilogue(acc + bias)`."""
+    bias_dtype = None if axes.bias_varies is None else bias.dtype
+    acc = acc.astype(total_type(acc.dtype, bias_dtype, out.dtype, epilogue is not None))
     if axes.bias_varies is not None:
         view = _with_axes(ck.make_naive_tensor_view(bias), range(-out.ndim, -bias.ndim))
         view = _matrix(_with_axes(view, axes.missing), batch)
@@ -108,18 +113,9 @@ def _finish(
         for axis in (axis for axis, varies in enumerate(axes.bias_varies) if not varies):
             distribution, corner[axis] = distribution.reduced(axis).expanded(axis), 0
         window = ck.make_tile_window(view, distribution.lengths, corner, distribution)
-        addend = ck.load_tile(window)
-        # Integer sums become floats only for a bias of floats.
-        is_exact = acc.dtype.kind == "i" and bias.dtype.kind in "iu"
-        dtype = acc.dtype if is_exact or acc.dtype.kind == "f" else ck.float32
-        acc = acc.astype(dtype) + addend.astype(dtype)
+        acc += ck.load_tile(window).astype(acc.dtype)
     if epilogue is not None:
-        sums, acc = acc, epilogue(acc)
-        if not isinstance(acc, ck.DistributedTensor) or acc.lengths != sums.lengths:
-            raise ck.TileError(
-                f"the epilogue of matmul was given a {sums!r} and returned {acc!r}; "
-                "it must return a tile of the same shape, as `lambda x: ck.maximum(x, 0)` does"
-            )
+        acc = epilogue(acc)
 
     tile, matrix = acc.astype(out.dtype), _matrix(_with_axes(out, axes.missing), batch)
     destination = ck.make_tile_window(matrix, tile.lengths, origin)

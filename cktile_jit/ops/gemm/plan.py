@@ -21,6 +21,7 @@ from cktile_jit.ops.gemm.tables import (
     Tile,
     TransposingRead,
 )
+from cktile_jit.ops.gemm.types import longest_exact_sum
 
 PLAIN_LANES_ALONG_N = 8
 #: The shortest run of K that is worth a block of its own.
@@ -100,6 +101,9 @@ def make_plan(problem: Problem, target: ck.Target, choices: Choices) -> tuple[Pl
         tile, parts = _choose_tile(tiles, problem, units, choices.split_k)
     depth = tile.k_bytes // itemsize
     steps = -(-problem.k // depth) or 1
+    longest = longest_exact_sum(problem.a.dtype, problem.b.dtype)
+    if longest and problem.k > longest:  # Each part must fit the instruction's 32 bits.
+        parts = max(parts, -(-steps // (longest // depth)))
     parts = -(-steps // -(-steps // parts))
     return plan_for(tile, problem.k >= depth, parts > 1), parts
 

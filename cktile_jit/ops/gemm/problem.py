@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -19,10 +18,10 @@ from cktile_jit.signature import ArraySpec
 VECTOR_BYTES = 16
 _FP8 = ck.float8_e4m3fn, ck.float8_e5m2, ck.float8_e4m3fnuz, ck.float8_e5m2fnuz
 _BYTES = ck.int8, ck.uint8
-_FLOATS = ck.float16, ck.bfloat16, ck.float32, ck.float64, *_FP8
-OPERANDS = (*_FLOATS, *_BYTES)
-_INTEGERS = ck.int32, ck.int64
-BIASES = (*OPERANDS, *_INTEGERS)
+FLOATS = ck.float16, ck.bfloat16, ck.float32, ck.float64, *_FP8
+OPERANDS = (*FLOATS, *_BYTES)
+INTEGERS = ck.int32, ck.int64
+BIASES = (*OPERANDS, *INTEGERS)
 
 
 class Source(NamedTuple):
@@ -128,23 +127,3 @@ def _bias_varies(
     lengths = iter((*reversed(bias), 1, 1))
     columns, rows = (1 if axis in missing_axes else next(lengths) for axis in (-1, -2))
     return rows > 1, columns > 1
-
-
-def result_types(
-    operand: DType, bias: DType | None, dtype: DType | None, has_epilogue: bool
-) -> tuple[DType, Sequence[DType]]:
-    """The type of a new result, and those that `out` may have. Only an epilogue may truncate."""
-    sums = accumulator_for(operand)
-    if sums == ck.int32 and bias is not None and bias in _FLOATS:
-        sums = ck.float32
-    allowed: Sequence[DType] = (*_INTEGERS, *_FLOATS) if sums == ck.int32 else _FLOATS
-    if has_epilogue:
-        allowed = BIASES
-    if dtype is None:
-        return sums if operand.itemsize == 1 else operand, allowed
-    if dtype not in allowed:
-        raise ck.TileError(
-            f"matmul cannot give its {sums} sums as {dtype}; "
-            f"make `out_dtype` one of {', '.join(map(str, allowed))}"
-        )
-    return dtype, (dtype,)

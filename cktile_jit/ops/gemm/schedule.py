@@ -16,6 +16,7 @@ from cktile_jit.ops.gemm.kernels import (
 )
 from cktile_jit.ops.gemm.plan import Choices, instructions_for, make_plan
 from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Problem, Source, axes_of, read_sizes
+from cktile_jit.ops.gemm.types import sums_type
 from cktile_jit.runtime.jobs import Given, Schedule, Shape, Step
 
 #: An awkward operand is copied first if each of its elements is then used this many times,
@@ -61,14 +62,19 @@ def schedule(
     plan, count = make_plan(
         problem, target, choices if can_allocate else choices._replace(split_k=1)
     )
+    if plan.is_split and not can_allocate:
+        raise ck.TileError(
+            f"matmul's {k} products of {a_source.dtype} could pass 32 bits, so they are summed in "
+            "parts, but these arrays' library cannot make the workspace; pass torch or CuPy arrays"
+        )
     results = "out", "no_bias" if bias is None else "bias"
     if plan.is_split:
         workspaces["parts"] = (count, *shape), plan.accumulator
         plain = {"plan": plan, "axes": axes_of(axes.missing, None), "epilogue": None}
         steps.append(Step(matmul_kernel, (*names, "parts", "no_bias"), plain))
-        steps.append(
-            Step(sum_parts_kernel, ("parts", *results), {"axes": axes, "epilogue": _EPILOGUE})
-        )
+        sums = sums_type(a_source.dtype, b_source.dtype, k)
+        ending = {"sums": sums, "axes": axes, "epilogue": _EPILOGUE}
+        steps.append(Step(sum_parts_kernel, ("parts", *results), ending))
         grids += (_tiles(batches, m, n, plan.block), count), (_tiles(batches, m, n, SUM_TILE),)
     else:
         constants = {"plan": plan, "axes": axes, "epilogue": _EPILOGUE}
