@@ -75,7 +75,7 @@ def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
     stated = _STATED_TARGET.search(asm)
     if stated and stated[1] in TARGETS and TARGETS[stated[1]].family != target.family:
         raise TileError(f"this assembly is for {stated[1]}, whose rules are not those of {target}")
-    listing, family = read_assembly(asm, target), FAMILIES[target.family]
+    listing, family = read_assembly(asm, target, with_notes=True), FAMILIES[target.family]
     if not listing.instructions:
         raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
     code = Code(listing)

@@ -77,19 +77,23 @@ class _Search:
 
     def _promises(self) -> dict[int, re.Pattern[str]]:
         """What each barrier must finish. One with no note may count its own reads."""
-        promised = {
-            Note.LDS_BARRIER.value: LDS_ACCESS,
-            Note.FULL_BARRIER.value: f"{LDS_ACCESS}|{self.family.full_barrier_waits_for}",
-        }
+        everything = f"{LDS_ACCESS}|{self.family.full_barrier_waits_for}"
         promises = dict.fromkeys(self.code.find(_BARRIER), LDS_STORE)
-        for start, text in self.code.notes:
-            pending, seen = [start] if text in promised else [], {start}
-            while pending:  # LLVM may have put a branch between the note and its barrier.
-                if (at := pending.pop()) in promises:
-                    promises[at] += f"|{promised[text]}"
-                else:
-                    pending += set(self.code.successors[at]) - seen
-                    seen.update(pending)
+        of_lds, full = (
+            {
+                at: self.code.next_of(promises, at)
+                for at, text in self.code.notes.items()
+                if text == kind
+            }
+            for kind in (Note.LDS_BARRIER, Note.FULL_BARRIER)
+        )
+        for_lds = set[int]().union(*of_lds.values())
+        for note, barriers in full.items():
+            # LLVM may merge barriers of both kinds, and only the note then tells their paths apart.
+            promises |= dict.fromkeys(
+                barriers if barriers.isdisjoint(for_lds) else [note], everything
+            )
+        promises |= dict.fromkeys(for_lds, LDS_ACCESS)
         return {at: re.compile(promise) for at, promise in promises.items()}
 
     def run(self, block: range, ages: Ages) -> Ages:
@@ -154,7 +158,7 @@ class _Search:
         code, copies = self.code, set(self.code.find(COPY))
         allowed = {
             at: int(text.removeprefix(Note.COPIES_LEFT))
-            for at, text in code.notes
+            for at, text in code.notes.items()
             if text.startswith(Note.COPIES_LEFT)
         }
 

@@ -58,8 +58,8 @@ class Family:
     waits: Mapping[str, Mapping[str, tuple[tuple[int, int], ...]]]
     counters_source: str
     gaps: tuple[Gap, ...]
-    #: The instructions that count as a wait state.
-    spacers: str = ""
+    #: The instructions that count as a wait state. A note never does.
+    spacers: str = r"\w"
     #: What `block_sync` must finish besides LDS accesses.
     full_barrier_waits_for: str = "$"
     #: What may use one half of a register while a load fills the other.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import cache, cached_property
 from itertools import pairwise
 from typing import TypeVar
@@ -13,6 +13,7 @@ from cktile_jit import graphs
 from cktile_jit.assembly.operands import decode
 from cktile_jit.assembly.reader import Listing
 from cktile_jit.errors import TileError
+from cktile_jit.module import NOTE
 
 State = TypeVar("State")
 
@@ -30,11 +31,12 @@ class Code:
     """Instructions by their index, and the ways from each to the next."""
 
     def __init__(self, listing: Listing) -> None:
-        self.instructions, self._labels, self.notes = listing
+        self.instructions, self._labels = listing
         self.operations = [decode(instruction.text) for instruction in self.instructions]
         self._by_name: defaultdict[str, list[int]] = defaultdict(list)
         for at, operation in enumerate(self.operations):
             self._by_name[operation.name].append(at)
+        self.notes = {at: self.instructions[at].text.removeprefix(NOTE) for at in self.find(";")}
         count = len(self.operations)
         self._jumps = {
             at: tuple(to for to in self._targets(at) if to < count)
@@ -53,6 +55,15 @@ class Code:
 
     def count(self, pattern: str) -> int:
         return sum(len(self._by_name[name]) for name in self.names(pattern))
+
+    def next_of(self, wanted: Container[int], start: int) -> set[int]:
+        """The first of the `wanted` instructions on each path from `start`."""
+        pending, seen = [start], {start}
+        while pending:
+            if (at := pending.pop()) not in wanted:
+                pending += set(self.successors[at]) - seen
+                seen.update(pending)
+        return {at for at in seen if at in wanted}
 
     def _targets(self, at: int) -> Iterator[int]:
         name, operands = self.operations[at][:2]

@@ -39,7 +39,7 @@ def find_lanes_off(code: Code) -> Iterator[Finding]:
     }  # fmt: skip
     if not cooperative or not any(code.operations[at].writes & EXEC for at in changes):
         return
-    noted = [at for at, text in code.notes if text == Note.LANES_COOPERATE]
+    noted = [at for at, text in code.notes.items() if text == Note.LANES_COOPERATE]
     watched: dict[int, Stack] = dict.fromkeys([*cooperative, *noted], ())
 
     def run(block: range, stack: Stack) -> Stack:

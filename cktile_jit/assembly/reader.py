@@ -53,17 +53,17 @@ class Instruction(NamedTuple):
 
 class Listing(NamedTuple):
     instructions: list[Instruction]
-    #: Each label, and each of the module's notes, with the index of the instruction after it.
+    #: Each label, with the index of the instruction after it.
     labels: dict[str, int]
-    notes: list[tuple[int, str]]
 
 
-def read_assembly(assembly: str, target: Target) -> Listing:
+def read_assembly(assembly: str, target: Target, *, with_notes: bool = False) -> Listing:
+    """`with_notes`, the module's notes count as instructions, and so keep to their own blocks."""
     triple = target.triple
     if triple == NVPTX:
         assembly = _CONTINUATION.sub(" ", assembly)
     separator, as_instruction = _COMMENT[triple], _INSTRUCTION[triple].match
-    instructions, labels, notes = listing = Listing([], {}, [])
+    instructions, labels = listing = Listing([], {})
     label = loop = site = None
     inline = False
     for number, line in enumerate(assembly.partition(".amdgpu_metadata")[0].splitlines(), 1):
@@ -86,6 +86,7 @@ def read_assembly(assembly: str, target: Target) -> Listing:
             site = int(found[1]) - 1 if int(found[1]) else None
         elif comment.startswith(";#ASM"):
             inline = comment.startswith(";#ASMSTART")
-        elif comment.startswith(_NOTE):
-            notes.append((len(instructions), comment.removeprefix(_NOTE).strip()))
+        elif with_notes and comment.startswith(_NOTE):
+            note = f";{comment.rstrip()}"
+            instructions.append(Instruction(note, triple, number, label, loop, site, inline))
     return listing

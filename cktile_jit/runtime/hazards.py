@@ -19,7 +19,8 @@ SWITCH = "CKTILE_ALLOW_HAZARDS"
 def located(checked: Checked, with_sites: str, staged: StagedKernel) -> tuple[Hazard, ...]:
     """`with_sites` has the same instructions, among line directives."""
     plain, marked = (
-        read_assembly(text, staged.target).instructions for text in (checked.assembly, with_sites)
+        read_assembly(text, staged.target, with_notes=True).instructions
+        for text in (checked.assembly, with_sites)
     )
     places = {instruction.line: at for at, instruction in enumerate(plain)}
 

@@ -102,7 +102,7 @@ def test_a_barrier_is_held_to_what_it_promised(access, barrier, unsafe_on, targe
 @pytest.mark.parametrize("count, is_safe", [(0, True), (1, True), (2, False)])
 def test_only_the_newest_copies_stay_in_flight(count, is_safe):
     code = f"{COPY} | {COPY} | s_waitcnt vmcnt({count}) | {NOTE}{Note.COPIES_LEFT}1 | {LDS_BARRIER}"
-    assert found(code) == ([] if is_safe else ["copy-wait s_barrier"])
+    assert found(code) == ([] if is_safe else ["copy-wait ;"])
 
 
 @pytest.mark.parametrize("count, is_safe", [(1, True), (2, False)])
@@ -114,6 +114,21 @@ def test_copies_pile_up_round_a_loop(count, is_safe):
 def test_a_promise_holds_across_a_branch():
     code = f"ds_read_b32 v1, v0 | {NOTE}{Note.LDS_BARRIER} | s_branch .L1 | .L1: | s_barrier"
     assert found(code) == ["barrier-wait s_barrier"]
+
+
+def test_a_note_speaks_only_for_the_paths_through_it():
+    wait = f"s_waitcnt vmcnt(0) | {NOTE}{Note.COPIES_LEFT}0"
+    assert not found(f"{COPY} | s_cbranch_scc1 .L1 | {wait} | .L1: | s_endpgm")
+
+
+@pytest.mark.parametrize("count, is_safe", [(0, True), (1, False)])
+def test_barriers_of_both_kinds_may_share_an_instruction(count, is_safe):
+    code = (
+        f"global_load_b32 v1, v0, s[0:1] | s_cbranch_scc1 .L1 | {NOTE}{Note.LDS_BARRIER} | "
+        f"s_branch .L2 | .L1: | s_waitcnt vmcnt({count}) | {NOTE}{Note.FULL_BARRIER} | "
+        ".L2: | s_barrier"
+    )
+    assert (not found(code, "gfx1100")) == is_safe
 
 
 LENGTH = 9

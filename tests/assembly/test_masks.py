@@ -39,6 +39,11 @@ def test_a_note_speaks_for_its_own_mask_and_wider_ones():
     assert found(nested(MEANT, EXCHANGE)) == FINDING
 
 
+def test_a_note_before_a_loop_does_not_speak_for_the_loop():
+    loop = f".L1: | {EXCHANGE} | s_andn2_b64 exec, exec, s[0:1] | s_cbranch_execnz .L1"
+    assert found(f"{MEANT} | {loop}") == FINDING
+
+
 def test_an_else_is_another_mask():
     code = (
         "s_and_saveexec_b64 s[0:1], vcc | s_xor_b64 s[2:3], exec, s[0:1] | {} | "
