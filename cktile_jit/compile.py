@@ -11,6 +11,7 @@ from cktile_jit.emit.trace import Trace, tracing
 from cktile_jit.frontend.body import run_body
 from cktile_jit.frontend.functions import TileFunction
 from cktile_jit.module import StagedKernel
+from cktile_jit.passes.barriers import align_barriers
 from cktile_jit.passes.cooperation import keep_lanes_together
 from cktile_jit.passes.fences import place_fences
 from cktile_jit.passes.graph import Graph
@@ -38,6 +39,7 @@ def stage(
         graph = Graph(kernel)
         place_fences(graph)
         place_waits(graph)
+        align_barriers(kernel)
         remove_marks(kernel)
         if "amdgcn" in target.features:
             keep_lanes_together(kernel)

@@ -13,6 +13,8 @@ from cktile_jit.module import Note
 from cktile_jit.targets import Target
 
 _WHOLE_WARP = I32(-1)
+#: PTX's `barrier.sync`, and `bar.sync`, which `passes/barriers.py` puts in its place where it may.
+COUNTING, ALIGNED = "llvm.nvvm.barrier.sync", "llvm.nvvm.barrier0"
 
 # A fence gives only a wait that LLVM may delete. It judges that before it has seen a loop's back
 # edge, and so deletes the wait at a loop's head (llvm#220357). The waits below it must keep.
@@ -80,8 +82,8 @@ def _wait_for_lds(builder: ir.IRBuilder, target: Target) -> None:
     _wait(builder, target, _LDS_WAITS)
 
 
-def _bar_sync(builder: ir.IRBuilder, _: Target) -> None:
-    llvm.call(builder, "llvm.nvvm.barrier0", VOID)
+def _barrier_sync(builder: ir.IRBuilder, _: Target) -> None:
+    llvm.call(builder, COUNTING, VOID, I32(0))
 
 
 def _wave_barrier(builder: ir.IRBuilder, _: Target) -> None:
@@ -94,18 +96,19 @@ def _bar_warp_sync(builder: ir.IRBuilder, _: Target, mask: ir.Value = _WHOLE_WAR
     llvm.call(builder, "llvm.nvvm.bar.warp.sync", VOID, mask)
 
 
-#: The block's threads meet, and see each other's writes to LDS and to global memory.
+#: The block's threads meet, and see each other's writes to LDS and to global memory. Arrivals are
+#: counted, so a wave's nth barrier meets every other wave's nth, wherever in the code that is.
 barrier = instruction(
     "barrier",
     types.none(),
-    {"rdna3": _full_barrier_after_a_store, "amdgcn": _full_barrier, "ptx": _bar_sync},
+    {"rdna3": _full_barrier_after_a_store, "amdgcn": _full_barrier, "ptx": _barrier_sync},
 )
 
 #: The same for LDS alone: global loads and copies to LDS stay in flight across it.
 lds_barrier = instruction(
     "lds_barrier",
     types.none(),
-    {"lds_dma": _counted_barrier, "amdgcn": _lds_fenced_barrier, "ptx": _bar_sync},
+    {"lds_dma": _counted_barrier, "amdgcn": _lds_fenced_barrier, "ptx": _barrier_sync},
 )
 
 #: The wave's LDS accesses complete. A copy to LDS takes another path, and no fence holds it back.

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from cktile_jit.emit.control import is_divergent
+from cktile_jit.emit.control import control_uniformity
 from cktile_jit.emit.trace import Residue, current_trace
 from cktile_jit.errors import user_locations
 
@@ -56,7 +56,7 @@ class Mark(ir.Instruction):
 
     def __init__(self, block: ir.Block, effect: Effect) -> None:
         super().__init__(block, ir.VoidType(), "mark", ())
-        self.effect, self.is_divergent = effect, is_divergent()
+        self.effect, self.uniform = effect, control_uniformity()
         self.where = user_locations()
 
 

@@ -43,7 +43,7 @@ def place_fences(graph: Graph) -> None:
         return _Since(earlier, earlier, since.finish)
 
     def emit(mark: Mark, fence: Intrinsic) -> None:
-        if mark.is_divergent and "independent_lanes" in trace.target.features:
+        if not mark.uniform and "independent_lanes" in trace.target.features:
             lower(trace.target, trace.builder, sync.partial_wave_fence, masks.of(mark.parent))
         else:
             lower(trace.target, trace.builder, fence)
@@ -73,7 +73,7 @@ def _step(mark: Mark, since: _Since) -> tuple[_Since, Intrinsic | None]:
     elif any(_conflict(access, effect) for access in since.any_fence):
         fence = sync.wave_fence
     if fence is not None:
-        whole = since.whole_fence if mark.is_divergent else frozenset()
+        whole = frozenset() if mark.uniform else since.whole_fence
         since = _Since(frozenset(), whole, since.finish)
     # What follows a copy is ordered by its wait.
     return since if effect.is_copy else _Since(*(each | {effect} for each in since)), fence

@@ -44,6 +44,16 @@ def _lanes_of(mask: int) -> list[int]:
     return [lane for lane in range(64) if mask >> lane & 1]
 
 
+def _tally(counts: Sequence[int]) -> str:
+    """As in "wave 0 came 3 times and waves 1-3 came once"."""
+    times = {0: "never came", 1: "came once"}
+    return " and ".join(
+        name_numbers("wave", [wave for wave, each in enumerate(counts) if each == count])
+        + f" {times.get(count, f'came {count} times')}"
+        for count in sorted(set(counts), reverse=True)
+    )
+
+
 def lds_coordinates(allocation: LdsAllocation, offset: int) -> tuple[int, ...] | None:
     """Of the element that holds a byte of LDS; None in padding and outside."""
     element = (offset - allocation.offset) // allocation.dtype.itemsize
@@ -204,27 +214,32 @@ class _Explainer:
         )
 
     def waves_miss_barrier(self) -> list[str]:
+        """The barrier that is left waiting is seldom the stray one, so all are accounted for."""
         waves = self.worker.waves
-        groups: dict[int | None, list[int]] = {}
-        for index, wave in enumerate(waves):
-            waits = wave["status"] == Status.AT_BARRIER
-            groups.setdefault(int(wave["event"]) if waits else None, []).append(index)
-        # The barrier that the fewest waves reach is the likeliest to be the stray one.
-        stray = min((event for event in groups if event is not None), key=lambda e: len(groups[e]))
-        self.event, arrived = self.program.events[stray], name_numbers("wave", groups.pop(stray))
+        waiting = np.flatnonzero(waves["status"] == Status.AT_BARRIER).tolist()
+        others = [index for index in range(len(waves)) if index not in waiting]
+        self.event = self.program.events[int(waves[waiting[0]]["event"])]
         lines = [
-            f"barrier that not every wave reaches: in {self.block}, only {arrived} of {len(waves)} "
-            "got here; move the barrier out of the branch or loop that differs between waves"
+            f"barrier that not every wave reaches: in {self.block}, only "
+            f"{name_numbers('wave', waiting)} of {len(waves)} came to one more barrier, and "
+            f"{name_numbers('wave', others)} returned or finished instead; every wave must pass "
+            "as many barriers as the others, so move one out of the branch or loop that differs "
+            "between waves, or give the others one to match it"
         ]
-        for event, others in groups.items():
-            subject = name_numbers("wave", others).capitalize()
-            if event is None:
-                lines.append(f"{subject} returned, or finished the kernel, instead.")
-            else:
-                lines += _quote(
-                    f"{subject} went to another barrier", self.program.events[event].site.where
-                )
-        return [*lines, "This barrier is"]
+        for where, counts in self.worker.arrivals().items():
+            if len(set(counts)) > 1:
+                lines += _quote(f"{_tally(counts).capitalize()} to the barrier", where)
+        return [*lines, "The barrier left waiting is"]
+
+    def barriers_differ(self) -> list[str]:
+        events = self.worker.waves["event"].tolist()
+        other = next(wave for wave, event in enumerate(events) if event != events[0])
+        self.event = self.program.events[events[0]]
+        return self.both(
+            f"barriers that may not meet: in {self.block}, waves 0 and {other} are at different "
+            "ones, and `bar.sync` needs all at the same; use `block_sync` or `sync.barrier`",
+            self.program.events[events[other]],
+        )
 
     def lanes_miss_barrier(self) -> list[str]:
         lanes = name_numbers("lane", _lanes_of(self.other))

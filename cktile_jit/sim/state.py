@@ -52,6 +52,7 @@ class Fault(IntEnum):
     MISALIGNED = auto()
     TWO_BLOCKS = auto()
     WAVES_MISS_BARRIER = auto()
+    BARRIERS_DIFFER = auto()
     LANES_MISS_BARRIER = auto()
     INACTIVE_LANE = auto()
     ASSERTION = auto()
@@ -98,6 +99,8 @@ class Wave(Record):
     status, step, event = Field(), Field(), Field()
     #: Masks of lanes: those that exist, have not returned, run now, and have yet to branch.
     present, live, active, undecided = Field(), Field(), Field(), Field()
+    #: Whether the barrier that it waits at needs the other waves to be at that very one.
+    is_aligned = Field()
     #: Groups of loads straight to LDS: closed, waited for, and waited for before a barrier.
     committed, awaited, published = Field(), Field(), Field()
     #: How many times lanes that are not in lockstep have met at a fence.
@@ -151,6 +154,12 @@ class Counter(Record):
     """What an event has cost: LDS conflict cycles, or global cache lines."""
 
     executions, lanes, cost = Field(), Field(), Field()
+
+
+class Arrivals(Record):
+    """How often a wave has come to one barrier, in the last block in which it did."""
+
+    block, count = Field(), Field()
 
 
 class Region(Record):

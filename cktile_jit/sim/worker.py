@@ -12,14 +12,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from cktile_jit.errors import Location
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.sim.arguments import Arguments, ArrayExtent, overlapping
 from cktile_jit.sim.native import compile_functions
 from cktile_jit.sim.printing import Printout
-from cktile_jit.sim.program import CACHE_LINE, Executable, Program
+from cktile_jit.sim.program import CACHE_LINE, Executable, Kind, Program
 from cktile_jit.sim.routines import arrays, control, lds, memory, product
 from cktile_jit.sim.routines.claims import SHEET_WORDS, block_shift
-from cktile_jit.sim.state import Axis, Cell, Counter, Machine, Region, Report, Status, Wave
+from cktile_jit.sim.state import (
+    Arrivals,
+    Axis,
+    Cell,
+    Counter,
+    Machine,
+    Region,
+    Report,
+    Status,
+    Wave,
+)
 
 
 def _zeros(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
@@ -171,6 +182,16 @@ class Worker:
         """A view of a register, [wave, lane]."""
         lanes = len(self.launch.program.lanes)
         return self.wave_memory[:, offset : offset + nbytes * lanes].view(f"u{nbytes}")
+
+    def arrivals(self) -> dict[tuple[Location, ...], list[int]]:
+        """For each line with barriers, how often each wave of this block has come to one."""
+        counts: dict[tuple[Location, ...], Any] = {}
+        for event in self.launch.program.events:
+            if event.kind is Kind.BARRIER:
+                tally = self.rows(event.detail.offset, 1).view(Arrivals.dtype)[:, 0]
+                now = np.where(tally["block"] == self.machine["block"], tally["count"], 0)
+                counts[event.site.where] = counts.get(event.site.where, 0) + now
+        return {where: each.tolist() for where, each in counts.items()}
 
     def advance(self, steps: int) -> Status:
         """Run for about that many steps, without the GIL. Python's share is done on the way out."""

@@ -36,7 +36,7 @@ def test_only_the_full_barrier_may_wait_for_global_memory(compiler):
 
     full, lds_only = compiled(compiler, [exchange(sync.barrier), exchange(sync.lds_barrier)])
     if "ptx" in target_of(compiler).features:
-        assert full.count("bar.sync") == lds_only.count("bar.sync") == 1
+        assert full.count("barrier.sync") == lds_only.count("barrier.sync") == 1
         return
     between = re.search(r"ds_(?:write|store)_b128(.*?)s_barrier", lds_only, re.DOTALL)[1]
     assert re.search(r"lgkmcnt\(0\)|s_wait_dscnt 0x0", between)

@@ -137,10 +137,26 @@ def test_a_read_only_array_is_never_written():
 
 def test_barriers_that_some_miss():
     message = fault(only(1, "BARRIER"))
-    assert "barrier" in message and "only wave 1 of 2" in message and "Wave 0 returned" in message
+    assert "only wave 1 of 2" in message and "wave 0 returned" in message
     message = fault(f"{only(1, 'BARRIER')}\nBARRIER")
-    assert "another barrier" in message and "kernel:5" in message and "kernel:8" in message
+    assert "Wave 1 came once and wave 0 never came to the barrier\n  at kernel:5" in message
+    assert message.endswith("kernel:8")
     run(f"{only(1, 'BARRIER')}\nBARRIER", checks=False, **BLOCK)
+
+
+def test_waves_may_meet_at_different_barriers_unless_one_is_aligned():
+    def apart(first, second):
+        return f"{only(0, first, 'a')}\n{only(1, second, 'b')}"
+
+    counting, aligned = (
+        "call void @llvm.nvvm.barrier.sync(i32 0)",
+        "call void @llvm.nvvm.barrier0()",
+    )
+    run(apart("BARRIER", "BARRIER"), **BLOCK)
+    run(apart(counting, counting), target="sm_90", **BLOCK)
+    for pair in ((aligned, aligned), (aligned, counting), (counting, aligned)):
+        message = fault(apart(*pair), target="sm_90")
+        assert "may not meet" in message and "kernel:5" in message and "kernel:12" in message
 
 
 def some_lanes(instruction, then="fence acquire"):

@@ -128,9 +128,12 @@ def uneven_barriers(out, divisor, *, how):
 
 
 @pytest.mark.parametrize("how", ["loop", "skipped", "two arms"])
-def test_a_barrier_needs_a_condition_that_the_block_agrees_on(gpu, how):
+def test_all_waves_pass_as_many_barriers_and_with_all_their_lanes(gpu, how):
     launch(gpu, uneven_barriers, zeros(), 257, how=how)
-    assert "not every wave" in fault(gpu, uneven_barriers, zeros(), 128, how=how)
+    if how == "two arms":
+        launch(gpu, uneven_barriers, zeros(), 128, how=how)
+    else:
+        assert "not every wave" in fault(gpu, uneven_barriers, zeros(), 128, how=how)
     assert "not every lane" in fault(gpu, uneven_barriers, zeros(), 1, how=how)
 
 

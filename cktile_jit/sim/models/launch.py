@@ -9,9 +9,10 @@ from cktile_jit.sim.program import Kind, Program, Register, move
 from cktile_jit.sim.routines import control, races
 
 AMD, SREG = r"llvm\.amdgcn\.", r"llvm\.nvvm\.read\.ptx\.sreg\."
-BARRIER = (
-    rf"(?:{AMD}s\.barrier(?:\.wait)?|llvm\.nvvm\.barrier(?:0|\.cta\.sync\.aligned\.all))(?![.\w])"
-)
+#: Before LLVM 21 and since.
+_ALIGNED = r"llvm\.nvvm\.barrier(?:0|\.cta\.sync\.aligned\.all)"
+_COUNTING = rf"llvm\.nvvm\.barrier(?:\.sync|\.cta\.sync\.all)|{AMD}s\.barrier(?:\.wait)?"
+BARRIER = rf"(?:({_ALIGNED})|{_COUNTING})(?![.\w])"
 
 
 @model(rf"(?:{AMD}workitem\.id|{SREG}tid)\.([xyz])")
@@ -50,8 +51,10 @@ def dispatch_packet(program: Program, call: Call) -> list[Register]:
 
 
 @model(BARRIER)
-def barrier(program: Program, call: Call) -> None:
-    control.barrier(program)
+def barrier(program: Program, call: Call, aligned: str | None) -> None:
+    if "nvvm" in call.name and call.operands and call.immediate(0):
+        raise UnmodelledError(f"barrier number {call.immediate(0)}")
+    control.barrier(program, aligned=bool(aligned))
 
 
 @model(r"llvm\.nvvm\.bar\.warp\.sync")

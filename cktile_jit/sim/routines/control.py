@@ -23,7 +23,7 @@ from cktile_jit.sim.native import (
     when,
 )
 from cktile_jit.sim.program import NEXT_STEP, Kind, Program, Register
-from cktile_jit.sim.state import Fault, Machine, Report, Row, Status, Wave, words
+from cktile_jit.sim.state import Arrivals, Fault, Machine, Report, Row, Status, Wave, words
 
 #: Steps in a wave's turn. Taking turns lets one wave spin on a flag that another sets.
 TURN = 1 << 15
@@ -66,21 +66,31 @@ def _end_epoch(machine: Machine) -> None:
     """Every wave has finished or waits at a barrier."""
     with when(Report(machine.deferred_report).fault != Fault.NONE):
         leave(Status.FAULTED)
+    with when(machine.checks != 0):
+        _check_meeting(machine)
+    machine.epoch += 1
     waiting = Variable(0)
     for index in span(0, machine.wave_count):
         wave = machine.wave(index)
-        with when((machine.checks != 0) & (wave.step != machine.wave(0).step)):
-            Report(machine.report).fault = Fault.WAVES_MISS_BARRIER
-            leave(Status.FAULTED)
         waiting.value |= wave.status
-    machine.epoch += 1
-    for index in span(0, machine.wave_count):
-        wave = machine.wave(index)
         wave.published = wave.awaited
         with when(wave.status == Status.AT_BARRIER):
             wave.status = Status.RUNNABLE
     with when(waiting.value == Status.FINISHED):
         _start_block(machine)
+
+
+def _check_meeting(machine: Machine) -> None:
+    """A barrier counts arrivals, so all waves must be at one, but not all at the same."""
+    first = machine.wave(0)
+    for index in span(1, machine.wave_count):
+        wave = machine.wave(index)
+        promised = (wave.is_aligned | first.is_aligned) != 0
+        with when((wave.status != first.status) | promised & (wave.step != first.step)):
+            Report(machine.report).fault = select(
+                wave.status != first.status, Fault.WAVES_MISS_BARRIER, Fault.BARRIERS_DIFFER
+            )
+            leave(Status.FAULTED)
 
 
 def _start_block(machine: Machine) -> None:
@@ -135,16 +145,21 @@ def ballot(wave: Wave, flags: Row) -> Value:
     return wave.lanes_where(lambda chunk: flags.raw(chunk) != 0)
 
 
-def _barrier(wave: Wave, event: Value, resume_at: Value) -> None:
+def _barrier(wave: Wave, event: Value, tally: Row, aligned: Value, resume_at: Value) -> None:
     with when(wave.machine.checks != 0):
         wave.fail_if_any(wave.live & ~wave.active, Fault.LANES_MISS_BARRIER, event)
     wave.counter(event).executions += 1
-    wave.event = event
+    arrivals, block = Arrivals(tally.address), wave.machine.block
+    arrivals.count, arrivals.block = select(arrivals.block == block, arrivals.count, 0) + 1, block
+    wave.event, wave.is_aligned = event, aligned
     wave.stop(Status.AT_BARRIER, resume_at)
 
 
-def barrier(program: Program) -> None:
-    program.run(_barrier, program.event(Kind.BARRIER, "barrier"), NEXT_STEP)
+def barrier(program: Program, *, aligned: bool) -> None:
+    """The event's detail is the register that holds each wave's `Arrivals`."""
+    tally = program.pin(1)
+    event = program.event(Kind.BARRIER, "barrier", tally)
+    program.run(_barrier, event, tally, int(aligned), NEXT_STEP)
 
 
 def _all_lanes(wave: Wave, event: Value, lanes: Value) -> None:
