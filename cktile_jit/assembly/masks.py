@@ -80,7 +80,7 @@ def _after(code: Code, block: range, at: int, stack: Stack, copies: int) -> tupl
     if _WIDENS.match(name) or name.startswith("s_mov"):
         # From a register that was not followed, any mask may have come back.
         return stack[: restored[-1]] if restored else (), saved
-    if restored and "saveexec" in name and not name.startswith("s_and_"):  # `else`
+    if restored and "saveexec" in name and not name.startswith("s_and_save"):  # `else`
         stack = stack[: restored[-1]]
     # A loop gathers the lanes that have left it, and an `else` those that it turns off.
     gathered = sources if name.startswith(("s_andn2_b", "s_and_not1_b", "s_xor_b")) else 0

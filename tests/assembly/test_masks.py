@@ -44,13 +44,15 @@ def test_a_note_before_a_loop_does_not_speak_for_the_loop():
     assert found(f"{MEANT} | {loop}") == FINDING
 
 
-def test_an_else_is_another_mask():
+@pytest.mark.parametrize("target, others", [("gfx942", "s_andn2"), ("gfx1100", "s_and_not1")])
+def test_an_else_is_another_mask(target, others):
     code = (
         "s_and_saveexec_b64 s[0:1], vcc | s_xor_b64 s[2:3], exec, s[0:1] | {} | "
-        "s_andn2_saveexec_b64 s[2:3], s[2:3] | {} | s_or_b64 exec, exec, s[2:3] | {}"
+        f"{others}_saveexec_b64 s[2:3], s[2:3] | {{}} | s_or_b64 exec, exec, s[2:3] | {{}}"
     )
-    assert found(code.format(MEANT, EXCHANGE, "s_nop 0")) == FINDING
-    assert not found(code.format("s_nop 0", "s_nop 0", EXCHANGE))
+    assert found(code.format(MEANT, EXCHANGE, "s_nop 0"), target) == FINDING
+    assert not found(code.format("s_nop 0", "s_nop 0", EXCHANGE), target)
+    assert found(code.format(EXCHANGE, "s_nop 0", MEANT), target) == FINDING
 
 
 def test_lanes_that_leave_a_loop_are_off_until_its_end():
