@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -130,7 +131,7 @@ def get_target(target: str | Target) -> Target:
         return target
     found = TARGETS.get(str(target).partition(":")[0].strip().lower())
     if found is None:
-        raise TileError(f"unknown target {target!r}; use one of {', '.join(TARGETS)}")
+        raise TileError(f"unknown target {reprlib.repr(target)}; use one of {', '.join(TARGETS)}")
     return found
 
 

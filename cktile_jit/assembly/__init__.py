@@ -6,6 +6,7 @@ operands   the registers that an AMDGPU instruction reads and writes
 flow       the control-flow graph, and facts carried round it
 rules      what is checked, in words, with sources
 families   each family's counters and wait states
+legible    what the searches would misread
 counters, masks, spacing, registers
            the four searches
 check      runs them, and pads what LLVM left too close

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cktile_jit.assembly.counters import find_missing_waits
 from cktile_jit.assembly.families import FAMILIES
 from cktile_jit.assembly.flow import Code
+from cktile_jit.assembly.legible import find_illegible
 from cktile_jit.assembly.masks import find_lanes_off
 from cktile_jit.assembly.reader import read_assembly
 from cktile_jit.assembly.registers import find_misread_operands
@@ -17,7 +18,7 @@ from cktile_jit.errors import TileError
 from cktile_jit.module import NOTE, Note
 from cktile_jit.targets import TARGETS, Target, get_target
 
-_STATED_TARGET = re.compile(r'\.amdgcn_target "[\w.-]*-(gfx\w+)')
+_STATED_TARGET = re.compile(r'\.amdgcn_target "[\w.-]*-(gfx[\w-]+)')
 #: The most wait states that one `s_nop` gives on every CDNA.
 _LONGEST_NOP = 8
 
@@ -30,11 +31,16 @@ class Checked(NamedTuple):
 def check_assembly(asm: str, target: str | Target) -> list[Hazard]:
     """The hazards in AMDGPU assembly, in order of their lines; empty if there are none.
 
-    It takes any compiler's assembly. A kernel's own `.asm` also says, in comments, what each
-    barrier promises and where the source lets lanes be off.
+    It takes any compiler's assembly, or what `llvm-objdump -d` prints. A kernel's own `.asm` also
+    says, in comments, what each barrier promises and where the source lets lanes be off.
     """
-    code, findings = _search(asm, get_target(target))
-    return _as_hazards(code, findings)
+    hazards = _as_hazards(*_search(asm, get_target(target)))
+    if hazards and (first := hazards[0]).rule == "illegible":
+        raise TileError(
+            f"cannot check line {first.line} for {target}: `{first.instruction}` {first.detail}. "
+            "Pass the whole of a compiler's output, or assemble this and pass its disassembly"
+        )
+    return hazards
 
 
 def pad_and_check(asm: str, target: Target) -> Checked:
@@ -56,7 +62,7 @@ def pad_and_check(asm: str, target: Target) -> Checked:
     for line, states in missing.items():
         lines[line - 1] = _padding(states, target) + lines[line - 1]
     padded = "".join(lines)
-    return Checked(padded, check_assembly(padded, target))
+    return Checked(padded, _as_hazards(*_search(padded, target)))
 
 
 def _padding(states: int, target: Target) -> str:
@@ -72,14 +78,19 @@ def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
         raise TileError(f"only AMD's assembly can be checked, and {target} is not an AMD target")
     if not isinstance(asm, str):
         raise TileError(f"the assembly must be text, such as a kernel's `.asm`, not {type(asm)}")
-    stated = _STATED_TARGET.search(asm)
-    if stated and stated[1] in TARGETS and TARGETS[stated[1]].family != target.family:
-        raise TileError(f"this assembly is for {stated[1]}, whose rules are not those of {target}")
+    stated = _STATED_TARGET.findall(asm)
+    if stated[1:]:
+        raise TileError(
+            f"this text joins {len(stated)} files, whose labels clash; check each alone"
+        )
+    for name in set(stated) - {target.name}:
+        if name not in TARGETS or TARGETS[name].family != target.family:
+            raise TileError(f"this assembly is for {name}, whose rules are not those of {target}")
     listing, family = read_assembly(asm, target, with_notes=True), FAMILIES[target.family]
     if not listing.instructions:
         raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
     code = Code(listing)
-    return code, [
+    return code, list(find_illegible(code, family)) or [
         *find_missing_waits(code, family),
         *find_lanes_off(code),
         *find_short_gaps(code, family),

@@ -12,13 +12,13 @@ from typing import TypeVar
 from cktile_jit import graphs
 from cktile_jit.assembly.operands import decode
 from cktile_jit.assembly.reader import Listing
-from cktile_jit.errors import TileError
 from cktile_jit.module import NOTE
 
 State = TypeVar("State")
 
 #: A jump too long for `s_branch` adds its distance to the program counter, a few lines earlier.
 _LONG_JUMP = re.compile(r"\(([\w.$]+)-[\w.$]+\)")
+_DISASSEMBLED_JUMP = re.compile(r"s_getpc[^@]*$")
 _LONG_JUMP_LINES = 6
 
 
@@ -37,6 +37,8 @@ class Code:
         for at, operation in enumerate(self.operations):
             self._by_name[operation.name].append(at)
         self.notes = {at: self.instructions[at].text.removeprefix(NOTE) for at in self.find(";")}
+        #: Those whose way cannot be followed.
+        self.lost_jumps: list[int] = []
         count = len(self.operations)
         self._jumps = {
             at: tuple(to for to in self._targets(at) if to < count)
@@ -70,17 +72,18 @@ class Code:
         if name.startswith("s_cbranch"):
             yield at + 1
         if name.startswith("s_setpc"):
-            before = self.instructions[max(at - _LONG_JUMP_LINES, 0) : at]
-            labels = _LONG_JUMP.findall(" ".join(each.text for each in before))[-1:]
+            lines = self.instructions[max(at - _LONG_JUMP_LINES, 0) : at]
+            before = " ".join(each.text for each in lines)
+            labels = _LONG_JUMP.findall(before)[-1:]
+            if not labels and _DISASSEMBLED_JUMP.search(before):
+                self.lost_jumps.append(at)
         else:
             labels = [operands[-1].strip()] if "branch" in name else []
         for label in labels:
-            if label not in self._labels:
-                raise TileError(
-                    f"line {self.instructions[at].line} of the assembly jumps to {label!r}, which "
-                    "is not one of its labels; pass the whole of a compiler's assembly"
-                )
-            yield self._labels[label]
+            if label in self._labels:
+                yield self._labels[label]
+            else:
+                self.lost_jumps.append(at)
 
     @cached_property
     def predecessors(self) -> list[tuple[int, ...]]:

@@ -10,12 +10,23 @@ from cktile_jit.module import NOTE
 from cktile_jit.targets import AMDGCN, NVPTX, Target
 
 _COMMENT = {AMDGCN: ";", NVPTX: "//"}
+#: What may span lines and holds no code. A comment of one line may hold the start of either.
+_NOT_CODE = re.compile(
+    r"(?:;|//).*|(/\*(?s:.*?)\*/|\.amdgpu_metadata(?s:.*?)(?:\.end_amdgpu_metadata|\Z))"
+)
+#: These directives stand for instructions.
+_MACROS = r"\.(?:macro|rept|irpc?|if\w*|include)\b"
 #: PTX may put a predicate first, and braces round inline assembly.
 _INSTRUCTION = {
-    AMDGCN: re.compile(r"((?:[vs]|ds|t?buffer|global|flat|scratch|image)_.*[^:])$"),
+    AMDGCN: re.compile(
+        rf"((?:[vs]|ds|t?buffer|global|flat|scratch|image)_\w+(?: (?!=).*)?|{_MACROS}.*)$"
+    ),
     NVPTX: re.compile(r"[{\s]*((?:@!?%?\w+ )?[a-z][\w.:]*(?: .*|;)?)(?<!:)$"),
 }
-_LABEL = re.compile(r"([\w.$]+):(?:\s+|$)")
+_LABEL = re.compile(r"(?:[\da-f]+ )?<?([\w.$]+)>?:(?:\s+|$)")
+#: llvm-objdump gives each instruction's address, and a branch's distance in 16 bits of words.
+_ADDRESS = re.compile(r" ([\dA-F]{12}): ")
+_DISTANCE = re.compile(r"(s_c?branch\w* )(\d+)")
 _MEMBER = re.compile(r"in Loop: Header=(BB\d+_\d+)")
 _BLOCK = re.compile(r"(?:\.L|\$L__)(BB\d+_\d+)")
 _SITE = re.compile(r"\.loc\s+\d+\s+(\d+)")
@@ -60,13 +71,12 @@ class Listing(NamedTuple):
 def read_assembly(assembly: str, target: Target, *, with_notes: bool = False) -> Listing:
     """`with_notes`, the module's notes count as instructions, and so keep to their own blocks."""
     triple = target.triple
-    if triple == NVPTX:
-        assembly = _CONTINUATION.sub(" ", assembly)
+    assembly = _CONTINUATION.sub(" ", assembly) if triple == NVPTX else _as_llvm_writes(assembly)
     separator, as_instruction = _COMMENT[triple], _INSTRUCTION[triple].match
     instructions, labels = listing = Listing([], {})
     label = loop = site = None
     inline = False
-    for number, line in enumerate(assembly.partition(".amdgpu_metadata")[0].splitlines(), 1):
+    for number, line in enumerate(assembly.splitlines(), 1):
         code, _, comment = line.partition(separator)
         code = " ".join(code.split())
         if ":" in code and (found := _LABEL.match(code)):
@@ -75,6 +85,9 @@ def read_assembly(assembly: str, target: Target, *, with_notes: bool = False) ->
                 label, loop = block[1], None
         if comment.startswith(" %bb."):
             label = loop = None
+        elif comment and (found := _ADDRESS.match(comment)):
+            address = int(found[1], 16)
+            labels[hex(address)], code = len(instructions), _to_address(code, address)
         if "Loop" in comment:
             if "Loop Header" in comment:
                 loop = label
@@ -90,3 +103,18 @@ def read_assembly(assembly: str, target: Target, *, with_notes: bool = False) ->
             note = f";{comment.rstrip()}"
             instructions.append(Instruction(note, triple, number, label, loop, site, inline))
     return listing
+
+
+def _as_llvm_writes(assembly: str) -> str:
+    """With one kind of comment and no metadata, and each line in its place."""
+    code = _NOT_CODE.sub(
+        lambda found: "\n" * found[0].count("\n") if found[1] else found[0], assembly
+    )
+    return code.replace("//", ";")
+
+
+def _to_address(instruction: str, address: int) -> str:
+    if found := _DISTANCE.fullmatch(instruction):
+        words = (int(found[2]) ^ 0x8000) - 0x8000
+        return found[1] + hex(address + 4 + 4 * words)
+    return instruction

@@ -16,6 +16,7 @@ RULES = {
     "spacing": "the hardware does not wait for this result",
     "scale-register": "a matrix instruction's scale must be in a vector register",
     "block-id": "ttmp7 holds two block ids, so a read must take one half",
+    "illegible": "code that cannot be read cannot be checked",
 }
 
 
