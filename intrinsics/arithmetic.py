@@ -19,10 +19,11 @@ from cktile_jit.dtypes import (
     is_float,
     is_integer,
     is_signed,
+    uint32,
 )
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import elementary, llvm
-from cktile_jit.intrinsics.casts import WIDENED, convert
+from cktile_jit.intrinsics.casts import ENCODED, WIDENED, convert
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr, per_element, repeat_while
 from cktile_jit.intrinsics.types import llvm_type, register_type
@@ -114,6 +115,20 @@ def _power(target: Target, base: Expr, exponent: Expr) -> Expr:
     return ((exponent < 0) & abs(base).differs(1)).select(0, result)
 
 
+def _fma_to_odd(a: Expr, b: Expr, c: Expr) -> Expr:
+    """On widened operands: the last bit says that bits were lost, so narrowing rounds only once.
+
+    That matters only at a tie, which such short operands reach only by a product that dwarfs `c`.
+    Then `lost` is exact.
+    """
+    nearest = a.fma(b, c)
+    lost = a.fma(b, -nearest) + c
+    is_inexact = abs(lost) > 0
+    is_too_large = is_inexact & (lost < 0).differs(nearest < 0)
+    bits = nearest.view(uint32) - is_too_large.to(uint32)
+    return (bits | is_inexact.to(uint32)).view(float32)
+
+
 def _shift_fits(count: Expr) -> Expr:
     bits = bit_width(count.dtype)
     return count.view(UNSIGNED[bits]) < bits
@@ -146,7 +161,7 @@ def _classify(on_floats: Callable[[Expr], Expr], otherwise: bool) -> Operation:
 
 
 def _rounding(name: str) -> Operation:
-    return Operation(1, "iuf", lambda a: a.apply(name) if is_float(a.dtype) else a)
+    return Operation(1, "biuf", lambda a: a.apply(name) if is_float(a.dtype) else a)
 
 
 def _function(formula: Callable[[Target, Expr], Expr]) -> Operation:
@@ -253,7 +268,8 @@ def compute(name: str, target: Target, *operands: Expr) -> Expr:
     operation, dtype = OPERATIONS[name], operands[0].dtype
     wide = float32 if dtype == float16 and operation.long else WIDENED.get(dtype, dtype)
     operands = tuple(convert(operand, wide, target) for operand in operands)
-    result = (
-        operation.formula(target, *operands) if operation.long else operation.formula(*operands)
-    )
+    if name == "fma" and dtype in ENCODED:
+        operation = operation._replace(formula=_fma_to_odd)
+    formula = operation.formula
+    result = formula(target, *operands) if operation.long else formula(*operands)
     return result if operation.tests else convert(result, dtype, target)

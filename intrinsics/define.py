@@ -29,10 +29,13 @@ def instruction(name: str, signature: Any, emit: Emit | Mapping[str, Emit]) -> I
     target has decides, and a target with none of them is refused before LLVM can abort on it.
     """
 
+    def emit_for(builder: ir.IRBuilder, target: Target, *operands: ir.Value) -> ir.Value | None:
+        way = choose(name, emit, target) if isinstance(emit, Mapping) else emit
+        return way(builder, target, *operands)
+
     def codegen(context: Any, builder: ir.IRBuilder, _: Any, operands: Any) -> ir.Value:
         target = getattr(context, "gpu", None) or _numba_hips_target(name)
-        way = choose(name, emit, target) if isinstance(emit, Mapping) else emit
-        result = way(builder, target, *operands)
+        result = emit_for(builder, target, *operands)
         return context.get_dummy_value() if signature.return_type is types.none else result
 
     def typer(_: Any, *given: types.Type) -> tuple[Any, Any]:
@@ -43,7 +46,9 @@ def instruction(name: str, signature: Any, emit: Emit | Mapping[str, Emit]) -> I
     # Numba would pack the operands of a variadic function into a tuple.
     names = ["context", *(f"operand{i}" for i in range(len(signature.args)))]
     parameters = [Parameter(each, Parameter.POSITIONAL_OR_KEYWORD) for each in names]
-    vars(typer).update(__signature__=Signature(parameters), typed_as=(signature, codegen))
+    vars(typer).update(
+        __signature__=Signature(parameters), typed_as=(signature, codegen), emit=emit_for
+    )
     typer.__name__ = typer.__qualname__ = name
     return intrinsic(typer)
 

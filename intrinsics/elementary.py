@@ -149,24 +149,33 @@ def exp2(target: Target, x: Expr) -> Expr:
     return x.isnan().select(x, result)
 
 
-def exp(target: Target, x: Expr, x_low: Expr | None = None) -> Expr:
-    """2^t (1 + r), where r is what rounding t = x / ln 2 lost."""
+def exp(target: Target, x: Expr) -> Expr:
+    t, factor = _in_base_two(x)
+    return exp2(target, t) * factor
+
+
+def _in_base_two(x: Expr, x_low: Expr | None = None) -> tuple[Expr, Expr]:
+    """e^x is 2^t (1 + r), where r is what rounding t = x / ln 2 lost. Gives t and 1 + r."""
     t, rest = x * float(1 / _LN2), x
     for part in _parts(_LN2, x.dtype):
         rest = t.fma(-part, rest)
     rest = rest if x_low is None else rest + x_low
     # The bounds act only where 2^t is 0 or infinite, and `rest` means nothing.
-    return exp2(target, t) * (rest + 1).apply("maxnum", 0.5).apply("minnum", 2)
+    return t, (rest + 1).apply("maxnum", 0.5).apply("minnum", 2)
 
 
-def _precise_log(x: Expr) -> tuple[Expr, Expr]:
-    """For a positive finite x = m 2^e: e ln 2 + 2 atanh((m - 1) / (m + 1)), as a sum of two."""
+def _split(x: Expr) -> tuple[Expr, Expr]:
+    """For a positive finite x: m and e, where x = m 2^e and m is within a factor sqrt(2) of 1."""
     form, tiny = _FORMATS[x.dtype], _is_subnormal(x)
     bits = tiny.select(x * 2.0**form.mantissa, x).view(form.integer)
     exponent = (bits - x.like(math.sqrt(0.5)).view(form.integer)) >> form.mantissa
     m = (bits - (exponent << form.mantissa)).view(x.dtype)
-    e = tiny.select(exponent - form.mantissa, exponent).to(int32).to(x.dtype)
+    return m, tiny.select(exponent - form.mantissa, exponent).to(int32).to(x.dtype)
 
+
+def _precise_log(x: Expr) -> tuple[Expr, Expr]:
+    """For a positive finite x = m 2^e: e ln 2 + 2 atanh((m - 1) / (m + 1)), as a sum of two."""
+    form, (m, e) = _FORMATS[x.dtype], _split(x)
     f, inverse = m - 1, 1 / (m + 1)
     s = f * inverse
     s_low = (-s).fma(f, s.fma(-2, f)) * inverse
@@ -225,18 +234,36 @@ def expm1(target: Target, x: Expr) -> Expr:
 
 
 def power(target: Target, x: Expr, y: Expr) -> Expr:
-    size = abs(x)
+    """A whole power is exact if the type can hold it: x is then a power of two, or y is small."""
+    size, whole = abs(x), y.apply("trunc").equals(y)
     high, low = _precise_log(size)
-    result = exp(target, *_product(_with_log_limits(size, high), low, y, 0))
-    whole = y.apply("trunc").equals(y)
+    t, factor = _in_base_two(*_product(_with_log_limits(size, high), low, y, 0))
+    m, e = _split(size)
+    is_shift = whole & m.equals(1) & (size > 0) & (size < math.inf)
+    result = exp2(target, is_shift.select(e * y, t)) * is_shift.select(1, factor)
     odd = whole & (y * 0.5).apply("trunc").differs(y * 0.5)
     result = odd.select(result.apply("copysign", x), result)
     result = ((x < 0) & (size < math.inf) & ~whole).select(math.nan, result)
-    result = (y.equals(0) | x.equals(1) | (size.equals(1) & abs(y).equals(math.inf))).select(
-        1, result
-    )
-    # The common constant exponents are exact, and fold to one instruction.
-    return y.equals(2).select(x * x, y.equals(1).select(x, result))
+    result = (x.equals(1) | (size.equals(1) & abs(y).equals(math.inf))).select(1, result)
+
+    # With a constant exponent, LLVM keeps just one of these ways.
+    bits = int((_FORMATS[x.dtype].mantissa + 1) / math.log2(3)).bit_length()
+    result = (whole & (abs(y) < 1 << bits)).select(_by_squaring(x, y, bits), result)
+    root = x.equals(-math.inf).select(math.inf, abs(x.apply("sqrt")))
+    return y.equals(2).select(x * x, y.equals(0.5).select(root, result))
+
+
+def _by_squaring(x: Expr, y: Expr, bits: int) -> Expr:
+    """x^y in twice the precision, for a whole y of so many bits."""
+    inverse, count = 1 / x, abs(y).apply("minnum", 1 << bits).to(int32)
+    square = (y < 0).select(inverse, x), (y < 0).select((-x).fma(inverse, 1) * inverse, 0)
+    is_odd = (count & 1).differs(0)
+    high, low = is_odd.select(square[0], 1), is_odd.select(square[1], 0)
+    for bit in range(1, bits):
+        square, is_set = _product(*square, *square), (count & 1 << bit).differs(0)
+        grown = _product(high, low, *square)
+        high, low = is_set.select(grown[0], high), is_set.select(grown[1], low)
+    return (high.differs(0) & (abs(high) < math.inf)).select(high + low, high)
 
 
 def tanh(target: Target, x: Expr) -> Expr:

@@ -8,14 +8,12 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from cktile_jit.numba_bridge.calls import lower_user_call
-from cktile_jit.numba_bridge.target import target_context
 from cktile_jit.targets import Target
 
 
 def lower(target: Target, builder: ir.IRBuilder, intrinsic: Any, *args: ir.Value) -> ir.Value:
     """Emit one of the project's own intrinsics."""
-    return lower_typed(target, builder, intrinsic, intrinsic.typed_as[0].args, args)[1]
+    return intrinsic.emit(builder, target, *args)
 
 
 def lower_typed(
@@ -29,6 +27,7 @@ def lower_typed(
     # The project's own intrinsics have one signature, and so need no search.
     typed, arg_types = getattr(function, "typed_as", None), tuple(arg_types)
     if typed is None or typed[0].args != arg_types:
+        from cktile_jit.numba_bridge.calls import lower_user_call
+
         return lower_user_call(target, builder, function, arg_types, args)
-    signature, codegen = typed
-    return signature.return_type, codegen(target_context(target), builder, signature, args)
+    return typed[0].return_type, function.emit(builder, target, *args)

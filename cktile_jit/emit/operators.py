@@ -116,8 +116,6 @@ class Operand:
     def __pow__(self, exponent: Any) -> Any:
         if type(exponent) is int and exponent == 2:
             return self * self
-        if type(exponent) is float and exponent == 0.5:
-            return apply("sqrt", self * 1.0)
         if type(exponent) is int and exponent < 0:
             return apply("power", self, float(exponent))
         return apply("power", self, exponent)

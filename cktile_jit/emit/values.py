@@ -16,11 +16,11 @@ from cktile_jit.dtypes import (
     bit_width,
     bool_,
     int64,
-    integer_range,
     is_float,
     is_integer,
 )
 from cktile_jit.emit.facts import Facts, result_facts
+from cktile_jit.emit.folding import converted, fitted
 from cktile_jit.emit.operators import Operand
 from cktile_jit.emit.promotion import PREDICATES, Kind, is_number, kind_of_number, promote
 from cktile_jit.emit.trace import Residue, current_trace
@@ -190,21 +190,17 @@ def truth(value: Any) -> Any:
 
 def constant(number: Any, dtype: DType) -> Scalar:
     """A JIT-time number as a run-time one."""
-    if is_float(dtype):
-        with np.errstate(over="ignore"):
-            rounded = np.array(float(number)).astype(dtype)
-        as_bits = isinstance(llvm_type(dtype), ir.IntType)
-        literal = int(rounded.view(f"u{dtype.itemsize}")) if as_bits else float(rounded)
-        return Scalar(ir.Constant(llvm_type(dtype), literal), dtype, uniform=Uniform.IN_BLOCK)
-    return _integer_constant(bool(number) if dtype == bool_ else number, dtype)
+    if not is_float(dtype):
+        whole = number if type(number) is int else int(converted(number, dtype))
+        return _integer_constant(whole, dtype)
+    rounded, as_bits = converted(number, dtype), isinstance(llvm_type(dtype), ir.IntType)
+    literal = int(np.array(rounded).view(f"u{dtype.itemsize}")) if as_bits else float(rounded)
+    return Scalar(ir.Constant(llvm_type(dtype), literal), dtype, uniform=Uniform.IN_BLOCK)
 
 
 @lru_cache(maxsize=4096)
-def _integer_constant(number: Any, dtype: DType) -> Scalar:
-    low, high = integer_range(dtype)
-    if not low <= number <= high:
-        raise TileError(f"{number} does not fit {dtype} ({low} to {high}); use a wider dtype")
-    value = int(number)
+def _integer_constant(number: int, dtype: DType) -> Scalar:
+    value = fitted(number, dtype)
     return Scalar(
         ir.Constant(llvm_type(dtype), value), dtype, facts=Facts.of(value), uniform=Uniform.IN_BLOCK
     )

@@ -6,37 +6,27 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from cktile_jit.dtypes import as_dtype, is_integer
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.folding import folded
 from cktile_jit.emit.operators import Operand, apply
 from cktile_jit.emit.values import Scalar, as_scalar, describe, kind_of
 from cktile_jit.errors import TileError
 from cktile_jit.layout.arguments import as_int, is_power_of_two
 
 
-def _function(
-    name: str, summary: str, known: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    on_numbers = known or getattr(np, name)
-
+def _function(name: str, summary: str) -> Callable[..., Any]:
     def function(*operands: Any) -> Any:
         if any(isinstance(operand, Operand) for operand in operands):
             return apply(name, *operands)
-        weak = all(kind_of(operand).weak for operand in operands)
-        with np.errstate(all="ignore"):
-            result = np.asarray(on_numbers(*operands))
-        return result.item() if weak else result[()]
+        for operand in operands:
+            kind_of(operand)
+        return folded(name, *operands)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = summary
     return function
-
-
-def _rsqrt(x: Any) -> Any:
-    return 1 / np.sqrt(x)
 
 
 add = _function("add", "`a + b`, as an operator for `block_tile_reduce`.")
@@ -45,13 +35,11 @@ maximum = _function("maximum", "The greater of two; NaN if either is.")
 minimum = _function("minimum", "The lesser of two; NaN if either is.")
 fmax = _function("fmax", "The greater of two, ignoring a NaN. One instruction on every target.")
 fmin = _function("fmin", "The lesser of two, ignoring a NaN. One instruction on every target.")
-fma = _function(
-    "fma", "`a * b + c`, rounded once. Operators are never fused.", lambda a, b, c: a * b + c
-)
+fma = _function("fma", "`a * b + c`, rounded once. Operators are never fused.")
 where = _function("where", "`where(condition, a, b)`: `a` where the condition holds, else `b`.")
 copysign = _function("copysign", "The first's magnitude with the second's sign.")
 sqrt = _function("sqrt", "The square root.")
-rsqrt = _function("rsqrt", "One over the square root.", _rsqrt)
+rsqrt = _function("rsqrt", "One over the square root.")
 exp = _function("exp", "e to the power of.")
 exp2 = _function("exp2", "2 to the power of.")
 log = _function("log", "The natural logarithm.")
@@ -59,7 +47,7 @@ log2 = _function("log2", "The logarithm to base 2.")
 tanh = _function("tanh", "The hyperbolic tangent.")
 sin = _function("sin", "The sine.")
 cos = _function("cos", "The cosine.")
-erf = _function("erf", "The error function.", math.erf)
+erf = _function("erf", "The error function.")
 floor = _function("floor", "Rounded down, in the same type.")
 ceil = _function("ceil", "Rounded up, in the same type.")
 trunc = _function("trunc", "Rounded towards zero, in the same type.")
@@ -69,10 +57,10 @@ isinf = _function("isinf", "Whether it is infinite.")
 isfinite = _function("isfinite", "Whether it is neither infinite nor a NaN.")
 
 _BARE = "as one instruction: about 1 ulp in float32, with subnormals flushed to zero."
-fast_exp2 = _function("fast_exp2", f"`exp2` {_BARE}", np.exp2)
-fast_log2 = _function("fast_log2", f"`log2` {_BARE}", np.log2)
-fast_rsqrt = _function("fast_rsqrt", f"`rsqrt` {_BARE}", _rsqrt)
-fast_reciprocal = _function("fast_reciprocal", f"`1 / x` {_BARE}", lambda x: np.divide(1, x))
+fast_exp2 = _function("fast_exp2", f"`exp2` {_BARE}")
+fast_log2 = _function("fast_log2", f"`log2` {_BARE}")
+fast_rsqrt = _function("fast_rsqrt", f"`rsqrt` {_BARE}")
+fast_reciprocal = _function("fast_reciprocal", f"`1 / x` {_BARE}")
 
 
 def ceil_div(a: Any, b: Any) -> Any:

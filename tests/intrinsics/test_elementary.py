@@ -1,4 +1,6 @@
 import math
+from fractions import Fraction
+from itertools import product
 
 import numpy as np
 import pytest
@@ -84,3 +86,33 @@ def test_powers_of_two_are_exact(target, dtype):
     )
     assert_same(up, powers)
     assert_same(down, whole)
+
+
+@pytest.mark.parametrize("dtype", [float16, bfloat16, float32, float64], ids=str)
+def test_whole_powers_are_exact_where_the_type_holds_them(dtype):
+    bases = [*range(-12, 100), 1000, 0.5, -0.25, 1.5, 2.0**-10, 0.375, 2**14]
+    cases = []
+    for x, y in product(np.array(bases).astype(dtype).astype(float).tolist(), range(-1080, 1030)):
+        if x and (0 <= y < 40 or math.log2(abs(x)) % 1 == 0) and y * math.log2(abs(x)) < 1024:
+            exact = Fraction(x) ** y
+            if np.float64(exact).astype(dtype).astype(float).item() == exact:
+                cases.append((x, y, float(exact)))
+    x, y, expected = np.array(cases).astype(dtype).T
+    held = y.astype(float) == np.array(cases)[:, 1]
+    (got,) = evaluate([(elementwise("power", dtype), x[held], y[held])], "gfx90a")
+    assert_same(got, expected[held])
+
+
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+def test_small_whole_exponents_are_accurate(dtype):
+    x = samples(dtype)
+    y = np.random.default_rng(2).integers(-70, 70, x.size).astype(dtype)
+    (got,) = evaluate([(elementwise("power", dtype), x, y)])
+    assert worst_error(got, np.power(x.astype(np.longdouble), y.astype(np.longdouble))) <= 4
+
+
+@pytest.mark.parametrize("dtype, most", [(float32, 10), (float64, 22)], ids=str)
+def test_logarithms_of_powers_of_ten_are_whole(dtype, most):
+    powers = np.array([10**n for n in range(most + 1)], dtype)
+    (got,) = evaluate([(elementwise("log10", dtype), powers)])
+    assert got.tolist() == list(range(most + 1))
