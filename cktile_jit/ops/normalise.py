@@ -48,12 +48,23 @@ def rmsnorm_kernel(x: Any, out: Any, weight: Any, eps: Any, *, config: RowConfig
     rows = Rows(x, out, config)
     columns = [0] if config.resident else range(0, rows.length, config.width)
 
-    squares = rows.full(0)
+    # Beside the squares go those of a shrunken copy, which take over if the first overflow.
+    shrink = 2.0 ** (ml_dtypes.finfo(rows.dtype).maxexp * -5 // 8)
+    squares, shrunken = rows.full(0), rows.full(0)
     for column in columns:
         chunk = rows.load(column)
-        squares += rows.reduce(chunk * chunk, ck.add)
+        if rows.may_overflow:
+            own, own_shrunken = rows.sums(chunk**2, (chunk * shrink) ** 2)
+            squares, shrunken = squares + own, shrunken + own_shrunken
+        else:
+            squares += rows.reduce(chunk**2, ck.add)
 
-    scale = ck.rsqrt(squares / rows.length + eps)
+    overflows = ck.isinf(squares) & rows.may_overflow
+    unit, squares = (
+        ck.where(overflows, shrink, rows.full(1)),
+        ck.where(overflows, shrunken, squares),
+    )
+    scale = ck.rsqrt(squares / rows.length + eps * unit * unit) * unit
     for column in columns:
         normed = (chunk if config.resident else rows.load(column)) * scale
         rows.store(column, normed, weight)
@@ -66,21 +77,47 @@ def layernorm_kernel(
     rows = Rows(x, out, config)
     columns = [0] if config.resident else range(0, rows.length, config.width)
 
-    # Squares are taken about each chunk's own mean, so a large mean cancels no digits. Chunks are
-    # then merged by Chan's formula.
-    mean, squares = rows.full(0), rows.full(0)
+    # The row is measured from a `pivot` near its mean, so a large mean cancels no digits, and what
+    # rounding the pivot lost shows in `total`. All is scaled by `unit`, so no square overflows.
+    pivot, total, squares, unit = rows.full(0), rows.full(0), rows.full(0), rows.full(1)
     for column in columns:
         chunk, count = rows.load(column), min(rows.length - column, config.width)
-        own_mean = rows.reduce(chunk, ck.add) / count
-        centred = ck.where(rows.is_before(count), chunk - own_mean, 0)
-        squares += rows.reduce(centred * centred, ck.add)
-        shift, share = own_mean - mean, ck.cast(count, rows.dtype) / (column + count)
-        mean, squares = mean + shift * share, squares + shift * share * column * shift
+        old_unit = unit
+        if rows.may_overflow:
+            shares = chunk * (1 / config.width)
+            own, size = rows.sums(shares, abs(shares))
+            unit = ck.fmin(unit, _unit_for(size))
+            guess = own * unit * config.width / count
+        else:
+            guess = rows.reduce(chunk, ck.add) / count
+        if config.resident:
+            pivot = guess
+        else:  # Bring the chunks so far to the new unit and pivot.
+            ratio = unit / old_unit
+            old, total, squares = pivot * ratio, total * ratio, squares * ratio * ratio
+            pivot = old + (guess - old) * (ck.cast(count, rows.dtype) / (column + count))
+            shift = old - pivot
+            total, squares = total + shift * column, squares + shift * (2 * total + shift * column)
+        centred = ck.where(rows.is_before(count), ck.fma(chunk, unit, -pivot), 0)
+        own_total, own_squares = rows.sums(centred, centred * centred)
+        total, squares = total + own_total, squares + own_squares
 
-    scale = ck.rsqrt(squares / rows.length + eps)
+    mean, least = total / rows.length, ml_dtypes.finfo(rows.dtype).smallest_normal
+    variance = ck.maximum(squares / rows.length - mean * mean, 0)
+    eps = ck.cast(eps, rows.dtype)
+    # Scaled, `eps` must not vanish: it is all that a constant row has.
+    scale = ck.rsqrt(variance + ck.maximum(eps * unit * unit, ck.minimum(eps, least)))
     for column in columns:
-        normed = (centred if config.resident else rows.load(column) - mean) * scale
-        rows.store(column, normed, weight, bias)
+        centred = centred if config.resident else ck.fma(rows.load(column), unit, -pivot)
+        rows.store(column, (centred - mean) * scale, weight, bias)
+
+
+def _unit_for(size: ck.DistributedTensor) -> Any:
+    """The power of two that scales `size` to between 1 and 2, or else the least normal one."""
+    limits = ml_dtypes.finfo(size.dtype)
+    bits = ck.fmin(size, 1 / limits.smallest_normal).view(f"i{size.dtype.itemsize}")
+    twice_the_bias = 2 * (limits.maxexp - 1)
+    return (twice_the_bias - (bits >> limits.nmant) << limits.nmant).view(size.dtype)
 
 
 def softmax(x: Any, *, out: Any = None) -> Any:

@@ -73,6 +73,8 @@ class Rows:
 
     def __init__(self, x: Any, out: Any, config: RowConfig) -> None:
         self.config, self.length, self.dtype = config, x.shape[-1], compute_type(x.dtype)
+        #: Whether a row's squares can pass the range of the type that is computed in.
+        self.may_overflow = x.dtype != ck.float16
         self._x, self._out = _as_matrix(x), _as_matrix(out)
         # Where rows are not aligned, narrow vectors keep neighbouring lanes side by side.
         widest = self._distribution(16 // x.dtype.itemsize)
@@ -102,6 +104,11 @@ class Rows:
 
     def reduce(self, chunk: ck.DistributedTensor, op: Any) -> ck.DistributedTensor:
         return ck.block_tile_reduce(chunk, op, axis=1)[:, None]
+
+    def sums(self, *chunks: ck.DistributedTensor) -> list[ck.DistributedTensor]:
+        """The sums of each one's rows. Stacked, they share their barriers."""
+        sums = ck.block_tile_reduce(ck.stack(chunks), ck.add, axis=2)
+        return [sums[number][:, None] for number in range(len(chunks))]
 
     def load(self, column: Any, fill: float = 0) -> ck.DistributedTensor:
         chunk = ck.load_tile(self._window(self._x, column), self.distribution, fill)

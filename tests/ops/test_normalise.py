@@ -1,5 +1,6 @@
 """`ops.softmax`, `ops.rmsnorm` and `ops.layernorm` against NumPy in float64."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -101,8 +102,25 @@ def test_infinities_and_nans(one_target, op, length):
 def test_a_large_offset_cancels_no_digits(one_target, length):
     x = randn(3, length)
     check("softmax", x + np.float32([[-1e4], [1e4], [np.finfo("f4").min]]))
-    # The mean itself is rounded to float32, which at 1e4 is a step of 1e-3.
-    check("layernorm", x + 1e4, looser=300)
+    check("layernorm", x + np.float32([[-1e4], [1e4], [1e7]]))
+
+
+@pytest.mark.parametrize("length", [768, LONG])
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_constant_row_gives_the_bias(one_target, dtype, length):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    values = np.array([0.1, 54321.1, -(largest**0.7), largest]).astype(dtype)
+    x, (weight, bias) = np.repeat(values[:, None], length, 1), randn(2, length, dtype=dtype)
+    assert (ck.ops.layernorm(x, weight, bias) == bias).all()
+
+
+@pytest.mark.parametrize("op", ["rmsnorm", "layernorm"])
+@pytest.mark.parametrize("length, dtype", [(77, ck.bfloat16), (LONG, ck.float32)], ids=str)
+def test_squares_do_not_overflow(one_target, op, length, dtype):
+    x = randn(5, length) * np.float32([[1e17], [1e20], [6e37], [1], [1]])
+    x[3, length // 2], x[4, 0] = 1e30, 1e6
+    for row in x.astype(dtype):
+        check(op, row[None])
 
 
 def test_float16_squares_do_not_overflow(one_target):
