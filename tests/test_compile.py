@@ -145,3 +145,29 @@ def test_a_numba_function_is_swept_over_a_tile(any_wave):
     expected = np.where(x > 0, x, x * np.indices(x.shape).sum(0))
     kernel[1](x)
     assert np.array_equal(x, expected)
+
+
+def in_threes(rows):
+    columns = {"lane": ck.get_warp_size() // 8, "run": 512 // ck.get_warp_size()}
+    return ck.named_distribution(hs=(rows, columns), ps=(("row", "lane"),), ys=("turn", "run"))
+
+
+@ck.tile_kernel
+def wave_by_wave(x, *, convert=False):
+    own = ck.make_tile_window(ck.make_naive_tensor_view(x)[ck.wave_id()], (24, 64), (0, 0))
+    tile = ck.load_tile(own, ck.coalesced_distribution((24, 64), x.dtype, waves=1))
+    if convert:
+        tile = ck.load_tile(own, in_threes({"row": 8, "turn": 3}))
+        tile = ck.convert_tile(tile, in_threes({"turn": 3, "row": 8}))  # here
+    ck.store_tile(own, tile - ck.block_tile_reduce(tile, ck.maximum, 1)[:, None])
+
+
+def test_a_launch_may_give_each_wave_tiles_of_its_own(target):
+    x = np.random.default_rng(0).integers(0, 99, (3, 24, 64)).astype(np.float32)
+    expected = x - x.max(2, keepdims=True)
+    wave_by_wave[1, 3 * target.wave_size](x)
+    assert np.array_equal(x, expected)
+    with pytest.raises(ck.TileError, match=f"or a multiple of {target.wave_size}"):
+        wave_by_wave[1, 80](x)
+    with refused("LDS that they would share", wave_by_wave):
+        wave_by_wave[1, 128](x, convert=True)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from cktile_jit.emit.trace import Trace
+from cktile_jit.emit.trace import Claim, Trace
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.llvm import I8, I32, VOID
 from cktile_jit.intrinsics.types import Space
@@ -56,7 +56,10 @@ def _symbol(name: str) -> str:
 
 
 def settle_block_size(trace: Trace, stated: int | None) -> int:
-    """The size that the kernel's distributions ask for; without any, the launch's or a wave."""
+    """The size that the kernel's distributions ask for; without any, the launch's or a wave.
+
+    If every tile is one wave's, the launch may ask for several waves, each with tiles of its own.
+    """
     target = trace.target
     claims = sorted(trace.findings.claims.values(), key=lambda claim: -claim.threads)
     size = claims[0].threads if claims else stated or target.wave_size
@@ -70,16 +73,31 @@ def settle_block_size(trace: Trace, stated: int | None) -> int:
                 f"{claims[0].where[0]} has {size}; a kernel's distributions must agree{why}",
                 claim.where,
             )
-    if stated not in (None, size):
-        raise TileError(
-            f"the launch asks for blocks of {stated} threads, but the distribution at "
-            f"{claims[0].where[0]} has {size}; leave the block size out, or pass None"
-        )
+    if stated is not None and stated != size:
+        _check_repeatable(claims, stated, target)
+        size = stated
     if size > target.max_block_size:
         raise TileError(
             f"{size} threads are too many: a block of {target} has at most {target.max_block_size}"
         )
     return size
+
+
+def _check_repeatable(claims: Sequence[Claim], stated: int, target: Target) -> None:
+    asked, size = f"the launch asks for blocks of {stated} threads", claims[0].threads
+    if size != target.wave_size or stated % size:
+        multiples = f", or a multiple of {size}" if size == target.wave_size else ""
+        raise TileError(
+            f"{asked}, but the distribution at {claims[0].where[0]} has {size}; leave the block "
+            f"size out, or pass None{multiples}"
+        )
+    for claim in claims:
+        if claim.whole_block:
+            raise TileError(
+                f"{asked}, which gives each wave its own tiles, but this step goes through LDS "
+                "that they would share; launch one wave, or do it through `lds[wave_id()]`",
+                claim.where,
+            )
 
 
 def finish_kernel(

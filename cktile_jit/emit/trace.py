@@ -28,6 +28,8 @@ class Claim(NamedTuple):
     threads: int
     #: A distribution over one wave's lanes alone serves each wave of a larger block.
     per_wave: bool
+    #: It is a step through LDS, for which the compiler allocates only one tile's room.
+    whole_block: bool
     where: tuple[Location, ...]
 
 
@@ -66,7 +68,7 @@ class Findings:
     released: dict[int, ir.Block] = field(default_factory=dict)
     #: The innermost loop round each allocation.
     made_in: dict[int, Any] = field(default_factory=dict)
-    claims: dict[tuple[int, bool], Claim] = field(default_factory=dict)
+    claims: dict[tuple[int, bool, bool], Claim] = field(default_factory=dict)
     writes: dict[int, tuple[Location, ...]] = field(default_factory=dict)
     grid_axes: set[int] = field(default_factory=set)
     fallbacks: list[Fallback] = field(default_factory=list)

@@ -96,7 +96,7 @@ def claim(distribution: Any, *, whole_block: bool = False) -> Distribution:
             f"each lane would hold {distribution.elements} elements, and the limit for unrolling "
             f"is {MAX_ELEMENTS_PER_LANE}; use a smaller tile and move a window over the data"
         )
-    key = threads, distribution.p_lengths == (target.wave_size,) and not whole_block
+    key = threads, distribution.p_lengths == (target.wave_size,) and not whole_block, whole_block
     if key not in trace.findings.claims:
         trace.findings.claims[key] = Claim(*key, user_locations())
     return distribution
