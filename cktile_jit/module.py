@@ -33,6 +33,9 @@ class Note(StrEnum):
     #: The accesses that the next barrier has promised to finish.
     LDS_BARRIER = "barrier for LDS"
     FULL_BARRIER = "barrier for LDS and global memory"
+    #: The accesses that must have finished here, ahead of an atomic that publishes them.
+    BLOCK_RELEASE = "release to the block"
+    DEVICE_RELEASE = "release to the device"
     #: The source has a matrix or cross-lane instruction under this very mask.
     LANES_COOPERATE = "lanes cooperate here"
     #: Followed by how many may be.

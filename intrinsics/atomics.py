@@ -1,4 +1,4 @@
-"""Atomic updates. They are relaxed: only a barrier orders them with other accesses."""
+"""Atomic updates. They are relaxed; `sync.release` and `sync.acquire` give them an order."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ from cktile_jit.dtypes import (
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.arithmetic import compute
-from cktile_jit.intrinsics.define import Intrinsic, choose, instruction
+from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import Expr
 from cktile_jit.intrinsics.llvm import I1, I32
 from cktile_jit.intrinsics.memory import BUFFER
+from cktile_jit.intrinsics.sync import scope_of
 from cktile_jit.intrinsics.types import Pointer, Space, register_type
 from cktile_jit.targets import Target
 
@@ -34,11 +35,6 @@ OPERATIONS = {"add": "add", "min": "minimum", "max": "maximum"}
 #: Without these promises LLVM replaces AMD's float additions with a loop. They hold for the
 #: device's own memory, where a float32 addition may flush subnormals, as NVIDIA's does.
 _NATIVE_ON_AMD = ("no.fine.grained.memory", "no.remote.memory", "ignore.denormal.mode")
-#: LLVM's names for all the threads that can reach each space.
-_SCOPES = {
-    "amdgcn": {Space.GLOBAL: "agent", Space.LDS: "workgroup"},
-    "ptx": {Space.GLOBAL: "device", Space.LDS: "block"},
-}
 _BUFFER_ADDITIONS: dict[tuple[DType, int], str] = {
     (float16, 2): "buffer_add_f16",
     (bfloat16, 2): "buffer_add_bf16",
@@ -98,7 +94,7 @@ def buffer_atomic(op: str, dtype: DType, count: int = 1) -> Intrinsic:
 def _update(op: str, target: Target, pointer: ir.Value, value: Expr) -> ir.Value:
     builder, dtype, count = value.builder, value.dtype, value.count
     space = Space(pointer.type.addrspace)
-    ordering = f'syncscope("{choose("atomics", _SCOPES, target)[space]}") monotonic'
+    ordering = f'syncscope("{scope_of(space, target)}") monotonic'
 
     # The hardware's float minimum and maximum drop a NaN, which NumPy's keep.
     lacking = dtype == bfloat16 and "atomic_bf16" not in target.features

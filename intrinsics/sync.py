@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 from llvmlite import ir
 from numba import types
 
 from cktile_jit.intrinsics import llvm
-from cktile_jit.intrinsics.define import choose, instruction
+from cktile_jit.intrinsics.define import Intrinsic, choose, instruction
 from cktile_jit.intrinsics.llvm import I16, I32, VOID
 from cktile_jit.intrinsics.pins import note
+from cktile_jit.intrinsics.types import Space
 from cktile_jit.module import Note
 from cktile_jit.targets import Target
 
@@ -31,6 +34,18 @@ _FULL_WAITS = {
     "rdna4": dict.fromkeys(("s.wait.loadcnt", "s.wait.storecnt", "s.wait.dscnt"), I16(0)),
     "rdna3": {"s.waitcnt": I32(0x0007)},
 }
+#: Other blocks have other caches everywhere. On gfx942 and gfx950 this also waits for the L2's
+#: write-back, which LLVM 22 does not count as an access (llvm#178316).
+_DEVICE_WAITS = {**_FULL_WAITS, "lds_dma": {"s.waitcnt": I32(0x0070)}}
+#: LLVM's names for all the threads that can reach each space.
+_SCOPES = {
+    "amdgcn": {Space.GLOBAL: "agent", Space.LDS: "workgroup"},
+    "ptx": {Space.GLOBAL: "device", Space.LDS: "block"},
+}
+
+
+def scope_of(space: Space, target: Target) -> str:
+    return choose("atomics", _SCOPES, target)[space]
 
 
 def fence(builder: ir.IRBuilder, scope: str, ordering: str) -> ir.Value:
@@ -56,11 +71,15 @@ def _full_barrier(builder: ir.IRBuilder, target: Target) -> None:
     _barrier(builder, target, "workgroup", Note.FULL_BARRIER)
 
 
-def _full_barrier_after_a_store(builder: ir.IRBuilder, target: Target) -> None:
+def _store_nowhere(builder: ir.IRBuilder, target: Target) -> None:
     # RDNA3's wait for stores has no intrinsic. LLVM keeps the fence's own if it sees a store in
     # flight, so here is one, to a buffer of no bytes.
     nowhere = llvm.vector(I32, 4)([0, 0, 0, target.buffer_flags])
     llvm.call(builder, "llvm.amdgcn.raw.buffer.store.i32", VOID, I32(0), nowhere, *[I32(0)] * 3)
+
+
+def _full_barrier_after_a_store(builder: ir.IRBuilder, target: Target) -> None:
+    _store_nowhere(builder, target)
     _full_barrier(builder, target)
 
 
@@ -124,3 +143,40 @@ wave_fence = instruction(
 partial_wave_fence = instruction(
     "partial_wave_fence", types.none(types.int32), {"independent_lanes": _bar_warp_sync}
 )
+
+
+@cache
+def release(space: Space) -> Intrinsic:
+    """Goes before an atomic in `space`, which then publishes the thread's earlier accesses.
+
+    Orders are fences round a relaxed atomic, since buffer atomics and LLVM's NVPTX take no other.
+    """
+    waits, promise = {
+        Space.LDS: (_FULL_WAITS, Note.BLOCK_RELEASE),
+        Space.GLOBAL: (_DEVICE_WAITS, Note.DEVICE_RELEASE),
+    }[space]
+
+    def fenced(builder: ir.IRBuilder, target: Target) -> None:
+        fence(builder, scope_of(space, target), "release")
+
+    def waited(builder: ir.IRBuilder, target: Target) -> None:
+        fenced(builder, target)
+        _wait(builder, target, waits)
+        note(builder, promise)
+
+    def after_a_store(builder: ir.IRBuilder, target: Target) -> None:
+        _store_nowhere(builder, target)
+        waited(builder, target)
+
+    ways = {"rdna3": after_a_store, "amdgcn": waited, "ptx": fenced}
+    return instruction("release", types.none(), ways)
+
+
+@cache
+def acquire(space: Space) -> Intrinsic:
+    """Goes after an atomic in `space`: later accesses see what earlier ones there published."""
+
+    def emit(builder: ir.IRBuilder, target: Target) -> None:
+        fence(builder, scope_of(space, target), "acquire")
+
+    return instruction("acquire", types.none(), emit)

@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from cktile_jit.assembly.families import COPY, LDS_ACCESS, LDS_STORE, Family
+from cktile_jit.assembly.families import COPY, DEVICE_ACCESS, LDS_ACCESS, LDS_STORE, Family
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.operands import Operation, halves_used, name_of
 from cktile_jit.assembly.rules import Finding
@@ -76,7 +76,7 @@ class _Search:
         ]
 
     def _promises(self) -> dict[int, re.Pattern[str]]:
-        """What each barrier must finish. One with no note may count its own reads."""
+        """What each barrier or release must finish. One with no note may count its own reads."""
         everything = f"{LDS_ACCESS}|{self.family.full_barrier_waits_for}"
         promises = dict.fromkeys(self.code.find(_BARRIER), LDS_STORE)
         of_lds, full = (
@@ -94,6 +94,11 @@ class _Search:
                 barriers if barriers.isdisjoint(for_lds) else [note], everything
             )
         promises |= dict.fromkeys(for_lds, LDS_ACCESS)
+        releases: dict[str, str] = {
+            Note.BLOCK_RELEASE: everything,
+            Note.DEVICE_RELEASE: f"{LDS_ACCESS}|{DEVICE_ACCESS}",
+        }
+        promises |= {at: releases[text] for at, text in self.code.notes.items() if text in releases}
         return {at: re.compile(promise) for at, promise in promises.items()}
 
     def run(self, block: range, ages: Ages) -> Ages:

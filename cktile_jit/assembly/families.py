@@ -71,6 +71,8 @@ class Family:
 LDS_ACCESS = r"ds_(?!b?permute|swizzle|nop)"
 LDS_STORE = r"ds_(?!b?permute|swizzle|nop|read|load)"
 COPY = r".* lds$"
+#: What a release to other blocks must finish besides LDS accesses.
+DEVICE_ACCESS = r"(t?buffer|global|flat)_(load|store|atomic|wb)"
 COOPERATIVE = (
     r"v_(s?mfma|s?wmma|permlane)|\w+_dpp|ds_(b?permute|swizzle|read\w+_tr_)|global_load_tr"
 )
@@ -185,7 +187,7 @@ def _cdna(
 ) -> Family:
     return Family(
         queues=(
-            Queue("vmcnt", rf"(?!flat){_ACCESS}"),
+            Queue("vmcnt", rf"(?!flat){_ACCESS}|buffer_wbl2"),
             Queue("lgkmcnt", "ds_"),
             Queue("lgkmcnt", _SCALAR_LOAD, ordered=False, fills_in_order=False),
             Queue("vmcnt", "flat_", ordered=False, fills_in_order=False),

@@ -8,7 +8,7 @@ from cktile_jit.errors import Location
 
 RULES = {
     "load-wait": "a register may not be used before the wait for the load that fills it",
-    "barrier-wait": "the accesses that a barrier orders must finish before the wave enters it",
+    "barrier-wait": "the accesses that a barrier or a release orders must finish before it",
     "copy-wait": "`async_load_wait` must leave only the newest copies to LDS in flight",
     "lane-mask": "a matrix or cross-lane instruction needs all the lanes that the source gives it",
     "matrix-spacing": "the hardware does not wait for a matrix instruction's operands or result",

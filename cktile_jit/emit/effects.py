@@ -1,14 +1,16 @@
-"""What the code does to LDS. An effect is marked where it happens, and passes act on the marks."""
+"""What the code does to memory. An effect is marked where it happens, and passes act on it."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
 from cktile_jit.emit.control import control_uniformity
 from cktile_jit.emit.trace import Residue, current_trace
 from cktile_jit.errors import user_locations
+
+Mode: TypeAlias = Literal["read", "write", "atomic"]
 
 
 class Access(NamedTuple):
@@ -20,6 +22,22 @@ class Access(NamedTuple):
     is_copy: bool = False
     #: The `i` of `lds[i]`, if the wave agrees on it and no other `i` reaches the same bytes.
     buffer: Residue | None = None
+
+
+class GlobalAccess(NamedTuple):
+    """A tile's loads, stores or atomics in global memory."""
+
+    #: The arguments that it may touch.
+    owners: frozenset[int]
+    mode: Mode
+
+
+class Publish:
+    """An atomic with release order follows, which one lane may run for its whole wave."""
+
+
+class Acquire:
+    """An atomic with acquire order is done, which one lane may have run for its whole wave."""
 
 
 class Barrier:
@@ -48,7 +66,9 @@ class Release(NamedTuple):
     owners: frozenset[int]
 
 
-Effect: TypeAlias = Access | Barrier | Copy | Commit | Wait | Release
+Effect: TypeAlias = (
+    Access | GlobalAccess | Publish | Acquire | Barrier | Copy | Commit | Wait | Release
+)
 
 
 class Mark(ir.Instruction):

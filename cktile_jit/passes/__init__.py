@@ -1,6 +1,6 @@
 """Work on a kernel's finished control-flow graph. `compile.py` lists these in order.
 
-fences        orders a wave's own accesses to LDS
+fences        orders a wave's own accesses to memory
 masks         names the lanes that such a fence waits for, on NVIDIA's GPUs
 waits         counts the copies to LDS that each wait may leave in flight
 barriers      promises NVIDIA's GPUs that the block meets at each barrier as one, where it does

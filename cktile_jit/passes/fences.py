@@ -1,8 +1,8 @@
-"""Orders a wave's own accesses to LDS.
+"""Orders a wave's own accesses to memory.
 
-A wave's lanes may pass data through LDS without a barrier. LLVM sees only one thread, though, and
-would swap a store with a load of a neighbour's element unless a fence lay between them. On NVIDIA
-GPUs the fence also makes the lanes wait for each other.
+A wave's lanes may pass data through LDS, or through one array, without a barrier. LLVM sees only
+one thread, though, and would swap a store with a load of a neighbour's element unless a fence lay
+between them. On NVIDIA GPUs the fence also makes the lanes wait for each other.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from cktile_jit.emit.effects import Access, Barrier, Mark, Wait
+from cktile_jit.emit.effects import Access, Acquire, Barrier, GlobalAccess, Mark, Publish, Wait
 from cktile_jit.emit.lowering import lower
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.intrinsics import sync
@@ -20,7 +20,8 @@ from cktile_jit.passes.graph import Graph
 from cktile_jit.passes.marks import emit_before, needs
 from cktile_jit.passes.masks import Masks
 
-Accesses: TypeAlias = frozenset[Access]
+Ordered: TypeAlias = Access | GlobalAccess | Acquire
+Accesses: TypeAlias = frozenset[Ordered]
 
 
 class _Since(NamedTuple):
@@ -30,7 +31,7 @@ class _Since(NamedTuple):
     #: One under divergence orders nothing for the lanes that it meets in a later block.
     whole_fence: Accesses = frozenset()
     #: CDNA's copies go another way than its loads and stores, so those must have finished.
-    finish: Accesses = frozenset()
+    finish: frozenset[Access] = frozenset()
 
 
 def place_fences(graph: Graph) -> None:
@@ -39,7 +40,9 @@ def place_fences(graph: Graph) -> None:
     def enter(block: ir.Block, since: _Since) -> _Since:
         earlier = since.whole_fence
         if block in graph.loop_headers:  # A buffer's index is another value in each pass.
-            earlier = frozenset(access._replace(buffer=None) for access in earlier)
+            earlier = frozenset(
+                each._replace(buffer=None) if isinstance(each, Access) else each for each in earlier
+            )
         return _Since(earlier, earlier, since.finish)
 
     def emit(mark: Mark, fence: Intrinsic) -> None:
@@ -53,7 +56,7 @@ def place_fences(graph: Graph) -> None:
 
 
 def _merge(known: _Since, arriving: _Since) -> _Since:
-    return _Since(*map(frozenset.union, known, arriving))
+    return _Since._make(map(frozenset.union, known, arriving))
 
 
 def _step(mark: Mark, since: _Since) -> tuple[_Since, Intrinsic | None]:
@@ -63,11 +66,13 @@ def _step(mark: Mark, since: _Since) -> tuple[_Since, Intrinsic | None]:
     if isinstance(effect, Wait):  # Other lanes' copies may have landed anywhere.
         landed = {Access(frozenset(range(len(trace.findings.allocations))), writes=True)}
         return _Since(since.any_fence | landed, since.whole_fence | landed, since.finish), None
-    if not isinstance(effect, Access):
+    if isinstance(effect, Acquire):
+        return _Since(since.any_fence | {effect}, since.whole_fence | {effect}, since.finish), None
+    if not isinstance(effect, Access | GlobalAccess | Publish):
         return since, None
 
-    fence = None
-    if effect.is_copy and "lds_dma" in trace.target.features:
+    fence, is_copy = None, isinstance(effect, Access) and effect.is_copy
+    if isinstance(effect, Access) and is_copy and "lds_dma" in trace.target.features:
         if any(effect.owners & access.owners for access in since.finish):
             fence, since = sync.finish_lds_accesses, since._replace(finish=frozenset())
     elif any(_conflict(access, effect) for access in since.any_fence):
@@ -75,10 +80,17 @@ def _step(mark: Mark, since: _Since) -> tuple[_Since, Intrinsic | None]:
     if fence is not None:
         whole = frozenset() if mark.uniform else since.whole_fence
         since = _Since(frozenset(), whole, since.finish)
-    # What follows a copy is ordered by its wait.
-    return since if effect.is_copy else _Since(*(each | {effect} for each in since)), fence
+    if is_copy or isinstance(effect, Publish):  # What follows a copy is ordered by its wait.
+        return since, fence
+    finish = since.finish | {effect} if isinstance(effect, Access) else since.finish
+    return _Since(since.any_fence | {effect}, since.whole_fence | {effect}, finish), fence
 
 
-def _conflict(earlier: Access, later: Access) -> bool:
-    apart = later.is_copy and earlier.buffer and earlier.buffer.never_equals(later.buffer)
-    return bool(earlier.owners & later.owners) and (earlier.writes or later.writes) and not apart
+def _conflict(earlier: Ordered, later: Access | GlobalAccess | Publish) -> bool:
+    match earlier, later:
+        case (Access() as a, Access() as b):
+            apart = b.is_copy and a.buffer and a.buffer.never_equals(b.buffer)
+            return bool(a.owners & b.owners) and (a.writes or b.writes) and not apart
+        case (GlobalAccess(owners, mode), GlobalAccess() as b):
+            return bool(owners & b.owners) and mode != b.mode
+    return isinstance(earlier, Acquire) or isinstance(later, Publish)

@@ -11,32 +11,36 @@ from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import call, constant
 from cktile_jit.intrinsics import atomics
 from cktile_jit.tile.addressing import Addressing, BufferAddressing
+from cktile_jit.tile.ordering import ordered
 from cktile_jit.tile.plan import Access
-from cktile_jit.tile.scalars import at_element, storable
+from cktile_jit.tile.scalars import at_element, storable, view_of
 from cktile_jit.tile.transfer import write_tile
 from cktile_jit.tile.window import as_window
 
 
-def atomic_add(destination: Any, value: Any, *, index: Any = None) -> Any:
+def atomic_add(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:
     """Add a tile to a window. An element that several lanes hold is added once, by the first.
 
     With `index`, each thread instead adds a scalar to that element of a view or an array, and is
     given what it held before. Outside the view nothing happens, and that value is zero.
+
+    With `order="release"` the update publishes the wave's earlier accesses. With "acquire" the
+    wave's later ones see all that earlier updates of the element published. "acq_rel" is both.
     """
-    return _update("add", destination, value, index)
+    return _update("add", destination, value, index, order)
 
 
-def atomic_min(destination: Any, value: Any, *, index: Any = None) -> Any:
+def atomic_min(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:
     """As `atomic_add`, but keeps the lesser."""
-    return _update("min", destination, value, index)
+    return _update("min", destination, value, index, order)
 
 
-def atomic_max(destination: Any, value: Any, *, index: Any = None) -> Any:
+def atomic_max(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:
     """As `atomic_add`, but keeps the greater."""
-    return _update("max", destination, value, index)
+    return _update("max", destination, value, index, order)
 
 
-def _update(operation: str, destination: Any, value: Any, index: Any) -> Any:
+def _update(operation: str, destination: Any, value: Any, index: Any, order: str) -> Any:
     def update(way: Addressing, access: Access, pack: Pack) -> Any:
         feature = atomics.buffer_feature(operation, pack.dtype, pack.count)
         if isinstance(way, BufferAddressing) and feature in current_trace().target.features:
@@ -52,9 +56,13 @@ def _update(operation: str, destination: Any, value: Any, index: Any) -> Any:
         return old
 
     if index is not None:
-        return at_element(
-            destination, index, lambda way, at: update(way, at, storable(value, way.view))
-        )
-    dtype = as_window(destination).dtype
-    write_tile(destination, value, update, 4 if dtype in (float16, bfloat16) else dtype.itemsize)
+        view = view_of(destination)
+        with ordered(view.space, order):
+            return at_element(
+                view, index, lambda way, at: update(way, at, storable(value, view)), mode="atomic"
+            )
+    window = as_window(destination)
+    most_bytes = 4 if window.dtype in (float16, bfloat16) else window.dtype.itemsize
+    with ordered(window.view.space, order):
+        write_tile(window, value, update, most_bytes, atomic=True)
     return None

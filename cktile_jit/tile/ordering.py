@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from cktile_jit.emit.effects import Access, Barrier, mark
+from cktile_jit.emit.effects import Access, Acquire, Barrier, GlobalAccess, Mode, Publish, mark
 from cktile_jit.emit.trace import Residue, current_trace
 from cktile_jit.emit.uniformity import uniformity
 from cktile_jit.emit.values import call, residue_of
@@ -18,6 +18,8 @@ from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.transforms import Freeze
 from cktile_jit.tile.view import TensorView
+
+ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 
 
 def block_sync_lds() -> None:
@@ -33,13 +35,28 @@ def block_sync() -> None:
 
 
 @contextmanager
-def accessing(view: TensorView, *, writes: bool) -> Iterator[None]:
-    """Surrounds each load or store: notes what it touches."""
-    trace = current_trace()
+def ordered(space: Space, order: str) -> Iterator[None]:
+    """Surrounds the atomics of one call."""
+    if not isinstance(order, str) or order not in ORDERS:
+        raise TileError(f"order must be one of {', '.join(map(repr, ORDERS))}, not {order!r}")
+    if order in ("release", "acq_rel"):
+        mark(Publish())
+        call(sync.release(space))
+    yield
+    if order in ("acquire", "acq_rel"):
+        call(sync.acquire(space))
+        mark(Acquire())
+
+
+@contextmanager
+def accessing(view: TensorView, mode: Mode) -> Iterator[None]:
+    """Surrounds each load, store or atomic: notes what it touches."""
+    trace, writes = current_trace(), mode != "read"
     if view.space is Space.GLOBAL:
         for argument in view.owners if writes else ():
             trace.findings.writes.setdefault(argument, user_locations())
         with trace.site(argument=_owner(view)):
+            mark(GlobalAccess(frozenset(view.owners), mode))
             yield
         return
     with trace.site(allocation=_owner(view)):
@@ -51,6 +68,7 @@ def accessing(view: TensorView, *, writes: bool) -> Iterator[None]:
 def copying(destination: TensorView, source: TensorView) -> Iterator[None]:
     """Surrounds a copy to LDS."""
     with current_trace().site(allocation=_owner(destination), argument=_owner(source)):
+        mark(GlobalAccess(frozenset(source.owners), "read"))
         mark(_access(destination, writes=True)._replace(is_copy=True))
         yield
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from cktile_jit.emit.arguments import Array
 from cktile_jit.emit.control import loop_uniformity
+from cktile_jit.emit.effects import Mode
 from cktile_jit.emit.promotion import is_storable
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform, uniformity
@@ -33,7 +34,7 @@ def load_scalar(view: Any, index: Any, fill: Any = 0, *, cache: str | None = Non
             uniform = min(uniform, Uniform.IN_WAVE if in_lockstep else Uniform.NOT)
         return as_uniform(value, uniform) if uniform else value
 
-    return at_element(view, index, load, writes=False, cache=cache)
+    return at_element(view, index, load, mode="read", cache=cache)
 
 
 def store_scalar(view: Any, index: Any, value: Any, *, cache: str | None = None) -> None:
@@ -41,20 +42,24 @@ def store_scalar(view: Any, index: Any, value: Any, *, cache: str | None = None)
     at_element(view, index, lambda way, access: way.store(access, storable(value, way.view), cache))
 
 
+def view_of(memory: Any) -> TensorView:
+    return make_naive_tensor_view(memory) if isinstance(memory, Array) else as_view(memory)
+
+
 def at_element(
     view: Any,
     index: Any,
     use: Callable[[Addressing, Access], Any],
     *,
-    writes: bool = True,
+    mode: Mode = "write",
     cache: str | None = None,
 ) -> Any:
-    view = make_naive_tensor_view(view) if isinstance(view, Array) else as_view(view)
+    view = view_of(view)
     index = index if isinstance(index, tuple | list) else (index,)
     if any(isinstance(item, DistributedTensor) for item in index):
         raise TileError("this takes scalar indices; for a tile of them, see `make_gather_window`")
     index = as_coordinates(index, "the index", view.ndim)
-    with accessing(view, writes=writes):
+    with accessing(view, mode):
         planner = Planner(make_tile_window(view, (1,) * view.ndim, index), None)
         (access,) = planner.widest().accesses
         return use(addressing(planner, cache=cache), access)

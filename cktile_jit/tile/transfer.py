@@ -81,7 +81,7 @@ def store_tile(window: Any, tile: DistributedTensor, *, cache: str | None = None
     def store(way: Addressing, access: Access, pack: Pack) -> None:
         way.store(access, pack, cache)
 
-    write_tile(window, tile, store, may_repeat=True)
+    write_tile(window, tile, store)
 
 
 def write_tile(
@@ -90,11 +90,11 @@ def write_tile(
     write: Callable[[Addressing, Access, Pack], Any],
     most_bytes: int = MAX_ACCESS_BYTES,
     *,
-    may_repeat: bool = False,
+    atomic: bool = False,
 ) -> None:
     """Call `write` for each access of a store or an update, and for one of each set of replicas.
 
-    What `may_repeat` is left to all of them, unless the first is sure to do it for the others.
+    A store is left to all of them, unless the first is sure to do it for the others.
     """
     window, tile = as_window(window), as_tile(tile, "what is stored")
     fitting(tile.distribution, window.lengths)
@@ -103,7 +103,7 @@ def write_tile(
             f"cannot store a {tile!r} in a {window.view!r}; "
             f"convert it with `tile.astype({window.dtype})`"
         )
-    _write(window, tile, write, most_bytes, may_repeat=may_repeat)
+    _write(window, tile, write, most_bytes, atomic=atomic)
 
 
 @not_rehearsed
@@ -113,13 +113,13 @@ def _write(
     write: Callable[[Addressing, Access, Pack], Any],
     most_bytes: int,
     *,
-    may_repeat: bool,
+    atomic: bool,
 ) -> None:
     distribution = tile.distribution
-    with accessing(window.view, writes=True):
+    with accessing(window.view, "atomic" if atomic else "write"):
         planner, registers = Planner(window, distribution), spread(tile, distribution, window.dtype)
         digits = distribution.thread_digits
-        once = distribution.replicas > 1 and (not may_repeat or acts_as_one(planner))
+        once = distribution.replicas > 1 and (atomic or acts_as_one(planner))
         values = zip(digits, digit_values(planner.thread, digits), strict=True)
         is_first_copy = all_of(
             emit(value) == 0 for digit, value in values if once and digit.dim is None
@@ -189,7 +189,7 @@ def _load(
     transposing: bool,
 ) -> Registers:
     fill = checked_fill(fill, window.dtype)
-    with accessing(window.view, writes=False):
+    with accessing(window.view, "read"):
         planner = Planner(window, distribution)
         groups: list[tuple[int, ...]] = []
 

@@ -1,3 +1,5 @@
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -103,3 +105,68 @@ def test_outside_the_view_the_old_value_is_zero(target):
     x, old = np.int32([1, 2]), np.ones(8, np.int32)
     kernel[1, 8](x, old)
     assert (x.tolist(), old.tolist()) == ([6, 7], [1, 2, 0, 0, 0, 0, 0, 0])
+
+
+@ck.tile_kernel
+def signal_in_a_loop(x, flags, turns, *, order, in_lds=False, update=ck.atomic_add, tile=False):
+    """LLVM would drop a release's waits here, at the head of a loop."""
+    flags = ck.make_lds_view((64,), flags.dtype) if in_lds else ck.make_naive_tensor_view(flags)
+    for turn in range(turns):
+        if tile:
+            update(window_onto(flags), ck.full(rows((256,)), 1, flags.dtype), order=order)
+        else:
+            update(flags, 1, index=0, order=order)
+        ck.store_scalar(x, turn, ck.load_scalar(x, turn + ck.thread_id()))
+
+
+def window_onto(view):
+    return ck.make_tile_window(view, (256,), (0,))
+
+
+def signalling(gpu, dtype=np.int32, **constants):
+    x, flags = np.zeros(9, np.int32), np.zeros(256, dtype)
+    with ck.dry_run(gpu) as run:
+        signal_in_a_loop[1, None if "tile" in constants else 256](x, flags, 2, **constants)
+    return run.launches[0].kernel
+
+
+#: What writes a cache back, and what invalidates one, by LLVM's AMDGPU memory model and PTX's.
+CACHE_OPERATIONS = {
+    "gfx90a": ([], ["buffer_wbinvl1_vol"]),
+    "gfx942": (["buffer_wbl2 sc1"], ["buffer_inv sc1"]),
+    "gfx950": (["buffer_wbl2 sc1"], ["buffer_inv sc1"]),
+    "gfx1100": ([], ["buffer_gl1_inv", "buffer_gl0_inv"]),
+    "gfx1201": ([], ["global_inv scope:SCOPE_DEV"]),
+    "sm_90": (["fence.acq_rel.gpu"], ["fence.acq_rel.gpu"]),
+}
+
+
+def cache_operations(kernel):
+    return re.findall(r"(?:buffer|global)_(?:wb|inv|gl\d).*|fence\.[\w.]+", kernel.asm)
+
+
+@pytest.mark.parametrize("gpu", CACHE_OPERATIONS)
+def test_each_order_has_its_cache_operations_and_its_waits(gpu):
+    release, acquire = CACHE_OPERATIONS[gpu]
+    for order, expected in {"relaxed": [], "release": release, "acquire": acquire}.items():
+        kernel = signalling(gpu, order=order)
+        assert cache_operations(kernel) == expected and not kernel.hazards
+    for way in ({}, {"tile": True}, {"dtype": np.float32, "update": ck.atomic_max}):
+        kernel = signalling(gpu, order="acq_rel", **way)
+        assert sorted(cache_operations(kernel)) == sorted(release + acquire) and not kernel.hazards
+
+
+@pytest.mark.parametrize("gpu", list(CACHE_OPERATIONS)[:-1])
+@pytest.mark.parametrize("in_lds", [False, True])
+def test_the_checker_holds_a_release_to_its_waits(gpu, in_lds):
+    kernel = signalling(gpu, order="acq_rel", in_lds=in_lds)
+    assert not kernel.hazards and (not in_lds or "buffer_wbl2" not in kernel.asm)
+    if not in_lds:
+        waits = r"s_wait\w*cnt.*\n(?=(?:\s*(?:s_wait|;).*\n)*\s*; cktile: release)"
+        hazards = ck.check_assembly(re.sub(waits, "\n", kernel.asm), gpu)
+        assert "barrier-wait" in {hazard.rule for hazard in hazards}
+
+
+def test_an_unknown_order_is_refused():
+    with pytest.raises(ck.TileError, match=r"(?s)'release', 'acq_rel', not 'seq_cst'.*order=order"):
+        signalling("gfx942", order="seq_cst")

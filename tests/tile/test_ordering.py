@@ -359,3 +359,21 @@ def test_a_ring_of_buffers_needs_only_its_barrier(block, waves):
         ck.ops.matmul(a, a.T, block=block, waves=waves)
     loop = run.launches[0].kernel.asm.partition("bar.sync")[2].rpartition("cp.async.cg")[0]
     assert "ldmatrix" in loop and "bar.warp" not in loop
+
+
+@pytest.mark.parametrize("same_array", [True, False])
+def test_lanes_pass_data_through_an_array_and_other_arrays_cost_no_fence(target, same_array):
+    @ck.tile_kernel
+    def kernel(x, y, out):
+        lane = ck.thread_id()
+        ck.store_scalar(x, lane, lane)
+        ck.store_scalar(out, lane, ck.load_scalar(x if same_array else y, lane + 1))
+
+    x, y, out = np.zeros(32, np.int32), np.arange(32, dtype=np.int32), np.zeros(32, np.int32)
+    kernel[1, 32](x, y, out)
+    assert out.tolist() == [*range(1, 32), 0]
+    with ck.dry_run(target) as run:
+        kernel[1, 32](x, y, out)
+    assert (
+        len(re.findall(r"wave barrier|bar\.warp\.sync", run.launches[0].kernel.asm)) == same_array
+    )
