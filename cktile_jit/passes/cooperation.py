@@ -12,15 +12,16 @@ import re
 from llvmlite import ir
 
 from cktile_jit.intrinsics import pins
-from cktile_jit.intrinsics.llvm import VOID
-from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL, Note
+from cktile_jit.module import Note
 from cktile_jit.passes.graph import Graph
 
-#: By name, so that users' own intrinsics count. Their Numba functions may hold anything.
+#: By name, so that users' own intrinsics count.
 _COOPERATIVE = re.compile(
-    r"cktile\.numba\.|llvm\.amdgcn\.(mfma|smfmac|wmma|swmmac|permlane|\w+\.dpp|wave\.reduce"
+    r"llvm\.amdgcn\.(mfma|smfmac|wmma|swmmac|permlane|\w+\.dpp|wave\.reduce"
     r"|ds\.(swizzle|b?permute|read\.tr)|global\.load\.tr)"
 )
+#: Users' Numba functions may hold anything.
+_USER_CODE = "cktile.numba."
 
 
 def keep_lanes_together(kernel: ir.Function) -> None:
@@ -28,8 +29,10 @@ def keep_lanes_together(kernel: ir.Function) -> None:
         if not function.is_declaration:
             graph = Graph(function)
             blocks = [each for each in graph.successors if any(map(_cooperates, each.instructions))]
-            for block in blocks:
-                _thin_anchors(block)
+            if anchored := [each for each in blocks if any(map(pins.is_anchor, each.instructions))]:
+                leaving = _used_elsewhere(function)
+                for block in anchored:
+                    _thin_anchors(block, leaving)
             _add_notes(graph, blocks)
 
 
@@ -39,31 +42,41 @@ def _callee(instruction: ir.Instruction) -> str:
 
 def _cooperates(instruction: ir.Instruction) -> bool:
     is_assembly = isinstance(getattr(instruction, "callee", None), ir.InlineAsm)
-    return is_assembly or bool(_COOPERATIVE.match(_callee(instruction)))
+    name = _callee(instruction)
+    return is_assembly or name.startswith(_USER_CODE) or bool(_COOPERATIVE.match(name))
 
 
-def _thin_anchors(block: ir.Block) -> None:
-    """An instruction needs no anchor if its result leads to a store or to another's anchor.
+def _used_elsewhere(function: ir.Function) -> set[ir.Value]:
+    """The instructions that a branch, a phi or another block uses."""
+    found: set[ir.Value] = set()
+    for block in function.blocks:
+        own = set(block.instructions)
+        for user in block.instructions:
+            if isinstance(user, ir.PhiInstr):
+                operands, at_home = [value for value, _ in user.incomings], set()
+            else:
+                operands, at_home = user.operands, set() if user is block.terminator else own
+            found |= {each for each in operands if isinstance(each, ir.Instruction)} - at_home
+    return found
 
-    Only uses in its own block count, since LLVM may merge or delete any branch.
+
+def _thin_anchors(block: ir.Block, leaving: set[ir.Value]) -> None:
+    """An instruction needs no anchor if nothing made of its result leaves the block.
+
+    A use at home proves nothing, since LLVM may fold it away. Another such instruction does not
+    follow its own users, and so draws nothing after it.
     """
-    held: set[ir.Value] = set()
-    body, anchors = [], []
+    body: list[ir.Instruction] = []
+    anchors: list[ir.Instruction] = []
     for instruction in reversed(block.instructions[:-1]):
-        if not pins.is_anchor(instruction):
-            body.append(instruction)
-        elif _anchored(instruction) not in held:
-            anchors.append(instruction)
-        else:
-            continue
-        if instruction in held or (instruction.type == VOID and not _vanishes(instruction)):
-            held.update(each for each in instruction.operands if isinstance(each, ir.Instruction))
+        (anchors if pins.is_anchor(instruction) else body).append(instruction)
+        if instruction in leaving and not _COOPERATIVE.match(_callee(instruction)):
+            leaving.update(
+                each for each in instruction.operands if isinstance(each, ir.Instruction)
+            )
+    needed = [anchor for anchor in anchors if _anchored(anchor) in leaving]
     # At the end of its block, an anchor has nothing left to hold back.
-    block.instructions[:-1] = [*reversed(body), *reversed(anchors)]
-
-
-def _vanishes(instruction: ir.Instruction) -> bool:
-    return _callee(instruction) in (ASSERT_SYMBOL, PRINT_SYMBOL, "llvm.assume")
+    block.instructions[:-1] = [*reversed(body), *reversed(needed)]
 
 
 def _anchored(anchor: ir.Instruction) -> ir.Instruction:

@@ -78,6 +78,21 @@ def in_a_branch_and_an_impossible_one(x, thread, turns, make):
         ck.store_scalar(x, thread, other)
 
 
+@ck.tile_function
+def in_a_branch_and_a_sum_that_cancels(x, thread, turns, make):
+    other = make()
+    ck.store_scalar(x, 0, (other + turns) - other)
+    if thread < 8:
+        ck.store_scalar(x, thread, other)
+
+
+@ck.tile_function
+def through_another_exchange(x, thread, turns, make):
+    other = ck.shuffle_xor(make() + 1, 16)
+    if thread < 8:
+        ck.store_scalar(x, thread, other)
+
+
 def compiled(use):
     return exchange.compile(np.zeros(64, np.int32), 3, use=use, target="gfx1100")
 
@@ -94,6 +109,8 @@ def compiled(use):
         (after_a_return, 1),
         (in_a_branch_and_an_assertion, 1),
         (in_a_branch_and_dead_code, 1),
+        (in_a_branch_and_a_sum_that_cancels, 1),
+        (through_another_exchange, 1),
     ],
 )
 def test_an_anchor_stays_only_where_the_instruction_could_sink(use, anchors):
