@@ -154,7 +154,9 @@ class _Torch(Library):
 
     def reader(self, known: Array, unit_axis: int | None) -> Reader:
         shape = "numel()," if known.ndim == 1 else "shape"  # It need not build a `torch.Size`.
-        return Reader("({at} := {a}.data_ptr())", (), shape, "stride()", known.dtype.itemsize)
+        # A view of freed storage has its offset for an address, and no offset is as large as this.
+        has_memory = "(({at} := {a}.data_ptr()) > 2**40 or {at} and {a}.untyped_storage().nbytes())"
+        return Reader(has_memory, (), shape, "stride()", known.dtype.itemsize)
 
     def tester(self, *known: tuple[Array, int | None]) -> Callable[..., bool]:
         # torch.compile's own test of tensors: layout, device, dtype and chosen strides in one
@@ -192,14 +194,22 @@ class _Torch(Library):
         if tensor.layout != torch.strided or (not address and tensor.numel()):
             raise TileError(
                 f"this {type(tensor).__name__} ({tensor.layout}) has no dense memory of its own; "
-                "use `.to_dense()` or `.to_local()`, and under torch.compile `register_torch_op`"
+                "if its storage was not freed, use `.to_dense()` or `.to_local()`, and under "
+                "torch.compile `register_torch_op`"
             )
         dtype = _dtype_of(str(tensor.dtype).removeprefix("torch."))
         strides = tuple(stride * dtype.itemsize for stride in strides)
         # The public `current_stream()` builds an object, which takes longer than a whole launch.
         on_gpu = place.type == "cuda"
         stream = partial(torch._C._cuda_getCurrentRawStream, place.index) if on_gpu else None
-        return Array(address, tuple(tensor.shape), strides, dtype, False, stream, self, tensor)
+        array = Array(address, tuple(tensor.shape), strides, dtype, False, stream, self, tensor)
+        needed = array.extent[1] - address + tensor.storage_offset() * dtype.itemsize
+        if tensor.numel() and (held := tensor.untyped_storage().nbytes()) < needed:
+            raise TileError(
+                f"the tensor needs {needed} bytes of storage, and has {held}: it was freed or "
+                "shrunk, as FSDP does with parameters; gather the tensor first"
+            )
+        return array
 
     def _meta_address(self, tensor: Any) -> int:
         if (storage := tensor.untyped_storage()) not in self._meta_addresses:
@@ -317,6 +327,8 @@ class _ArrayInterface(Library):
         if interface.get("mask") is not None:
             raise TileError("the array has a mask; fill its masked elements and pass its data")
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
+        if not address and 0 not in shape:
+            raise TileError("the array has elements, but no memory: its address is null")
         dtype = as_dtype(interface["typestr"])
         strides = tuple(interface.get("strides") or _byte_strides(shape, None, dtype))
         stream = _always(interface.get("stream") or 0)

@@ -99,9 +99,12 @@ def read(array: Any) -> Exported:
             f"DLPack type code {tensor.code} with {tensor.lanes} lanes of {tensor.bits} bits is "
             f"not a supported dtype; use one of {', '.join(BY_NAME)}"
         )
+    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
+    if not tensor.data and 0 not in shape:
+        raise TileError("the array has elements, but no memory: its address is null")
     return Exported(
         address=(tensor.data or 0) + tensor.byte_offset,
-        shape=tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else (),
+        shape=shape,
         strides=tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None,
         dtype=dtype,
         # What a kernel wrote to a copy would be lost.

@@ -159,6 +159,14 @@ def test_tensors_that_the_full_way_refuses(torch):
     assert [planned((x,))(other) for other in (x.to("meta"), x.to_sparse(), freed)] == [None] * 3
 
 
+def test_a_view_of_freed_storage_follows_no_plan(torch):
+    view = torch.zeros(64)[32:]
+    follow = planned((view,))
+    assert follow(view) is not None
+    view.untyped_storage().resize_(0)
+    assert follow(view) is None
+
+
 def test_names_defaults_and_jit_time_values(torch):
     x = torch.zeros(4)
     follow = planned((x,), {"k": 3, "n": (1, 2)}, {"k": 3, "unnamed": 0.5})

@@ -50,6 +50,14 @@ def test_tensors_that_memory_does_not_describe_are_refused(x, make, message):
         scale[2](make(x), x)
 
 
+@pytest.mark.parametrize("start, kept_bytes", [(0, 0), (512, 0), (0, 64), (512, 4092)])
+def test_a_tensor_whose_storage_was_freed_is_refused(one_target, start, kept_bytes):
+    tensor = torch.ones(1024)[start:]
+    tensor.untyped_storage().resize_(kept_bytes)
+    with pytest.raises(ck.TileError, match="freed"):
+        ck.ops.softmax(tensor)
+
+
 def test_a_custom_op_compiles_into_one_graph(x):
     operator = ck.register_torch_op(
         "cktile_tests::scale",

@@ -30,9 +30,16 @@ class Tensor:
         self.shape, self.dtype = self._like.shape, str(self._like.dtype)
         _call("hipMallocAsync", ctypes.addressof(address), self._like.nbytes, _current[-1])
         self._address = address.value
+        self._storage = SimpleNamespace(start=self._address, nbytes=self._like.nbytes.__int__)
 
     def data_ptr(self):
         return self._address
+
+    def untyped_storage(self):
+        return self._storage
+
+    def storage_offset(self):
+        return (self._address - self._storage.start) // self._like.itemsize
 
     def numel(self):
         return self._like.size
