@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 from cktile_jit.dtypes import as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.runtime.arguments import placed_fields
+from cktile_jit.runtime.export_files import contents_if_any, locked, replace_all
 from cktile_jit.runtime.program import Program
-from cktile_jit.signature import ArgumentSpec, ArraySpec, ScalarSpec
+from cktile_jit.signature import MULTIPLES, ArgumentSpec, ArraySpec, ScalarSpec
 from cktile_jit.targets import AMDGCN, NVPTX, get_target
 
 FORMAT, VERSION = "cktile_jit kernel", 1
 _SUFFIXES = {AMDGCN: ".hsaco", NVPTX: ".ptx"}
 _KINDS: dict[str, Any] = {"array": ArraySpec, "scalar": ScalarSpec}
+#: The key of the description's own SHA-256.
+_DIGEST = "sha256"
+_HEADING_BYTES, _LONGEST_DESCRIPTION, _MOST_AXES = 64, 1 << 20, 64
 
 
 class SavedProgram(Program):
@@ -43,38 +49,120 @@ class SavedProgram(Program):
 
 def write_program(program: Program, path: Path) -> Path:
     path = _description_path(path)
-    code_path = path.with_suffix(_SUFFIXES[program.target.triple])
-    text = json.dumps(_describe(program, code_path.name), indent=2)
+    code_path, code = path.with_suffix(_SUFFIXES[program.target.triple]), program.code_object
+    description = _describe(program, code_path.name)
+    text = json.dumps({**description, _DIGEST: _digest(description)}, indent=2) + "\n"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        code_path.write_bytes(program.code_object)
-        path.write_text(text + "\n")
+        with locked(path.parent, writing=True):
+            if other := _in_the_way(path, code_path, code):
+                raise TileError(
+                    f"cannot save {program.name}: {other} exists, and is no part of a saved "
+                    "kernel; choose another path, or delete that file"
+                )
+            replace_all({code_path: code, path: text.encode()})
     except OSError as error:
         raise TileError(f"cannot save {program.name}: {error}; choose another path") from None
     return path
 
 
+def _in_the_way(path: Path, code_path: Path, code: bytes) -> Path | None:
+    """A file that saving would destroy. An earlier kernel, even a damaged one, may go."""
+    if found := contents_if_any(path, _LONGEST_DESCRIPTION):
+        return None if _is_description(found) else path
+    return None if contents_if_any(code_path, len(code) + 1) in (b"", code) else code_path
+
+
+def _is_description(text: bytes) -> bool:
+    try:
+        return bool(json.loads(text)["format"] == FORMAT)
+    except (ValueError, RecursionError):
+        return f'"format": "{FORMAT}"'.encode() in text[:_HEADING_BYTES]
+    except (KeyError, TypeError):
+        return False
+
+
 def read_program(path: Path) -> SavedProgram:
     path = _description_path(path)
     try:
-        description = json.loads(path.read_text())
-        if (found := (description["format"], description["version"])) != (FORMAT, VERSION):
-            raise TileError(
-                f"{path} is version {found[1]!r} of {found[0]!r}, and this release reads version "
-                f"{VERSION} of {FORMAT!r}; save the kernel again with this release"
-            )
-        code_name = description["code_object"]["file"]
-        program = SavedProgram(description, path.with_name(code_name).read_bytes())
-        intact = _describe(program, code_name) == description
+        with locked(path.parent, writing=False):
+            description = json.loads(path.read_text())
+            if (found := (description["format"], description["version"])) != (FORMAT, VERSION):
+                raise TileError(
+                    f"{path} is version {found[1]!r} of {found[0]!r}, and this release reads "
+                    f"version {VERSION} of {FORMAT!r}; save the kernel again with this release"
+                )
+            code_name = description["code_object"]["file"]
+            code = path.with_name(code_name).read_bytes()
+        program = _intact_program(description, code)
     except OSError as error:
         raise TileError(f"cannot load a kernel: {error}; `save` writes the two files") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise TileError(f"{path} does not describe a kernel ({error!r}); save it again") from None
-    if not intact:
+    if program is None:
         raise TileError(
             f"{path} does not match {code_name}: one has changed; save the kernel again"
         )
     return program
+
+
+def _intact_program(description: dict[str, Any], code: bytes) -> SavedProgram | None:
+    digest = description.pop(_DIGEST, None)
+    if digest not in (None, _digest(description)):
+        return None
+    try:
+        program = SavedProgram(description, code)
+        # The first release wrote no digest.
+        is_sound = digest is not None or (_is_possible(program) and _code_agrees(program))
+        code_name = description["code_object"]["file"]
+        return program if is_sound and _describe(program, code_name) == description else None
+    except TileError as error:
+        raise ValueError(error.message) from None
+
+
+def _digest(description: dict[str, Any]) -> str:
+    """Of all but the code object's file name, so that the two files can be renamed."""
+    facts = {**description, "code_object": description["code_object"]["sha256"]}
+    return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
+
+
+def _is_possible(program: Program) -> bool:
+    def is_among(value: Any, allowed: Container[int]) -> bool:
+        return type(value) is int and value in allowed
+
+    def is_possible(spec: ArgumentSpec) -> bool:
+        if isinstance(spec, ScalarSpec):
+            flags = spec.weak, spec.non_negative
+            return is_among(spec.multiple, MULTIPLES) and {*map(type, flags)} == {bool}
+        return (
+            is_among(spec.ndim, range(_MOST_AXES + 1))
+            and (spec.unit_axis is None or is_among(spec.unit_axis, range(spec.ndim)))
+            and all(is_among(n, (1, 2, 4, 8, 16)) for n in (spec.alignment, spec.length_multiple))
+            and type(spec.backwards) is type(spec.large) is bool
+        )
+
+    target, names = program.target, program.argument_names
+    return (
+        all(type(name) is str for name in (program.name, *names))
+        and len(set(names)) == len(names)
+        and is_among(program.block_size, range(1, target.max_block_size + 1))
+        and is_among(program.lds_bytes, range(target.lds_bytes + 1))
+        and all(is_among(axis, range(3)) for axis in program.grid_axes)
+        and all(map(is_possible, program.specs))
+    )
+
+
+def _code_agrees(program: Program) -> bool:
+    """Whether the code object's own header or metadata has this symbol, GPU and block size."""
+    name, gpu, threads = re.escape(program.name), program.target.name, program.block_size
+    if program.target.triple == NVPTX:
+        facts = [rf"\.entry {name}\(", rf"\.target {gpu}\b", rf"\.maxntid {threads}\b"]
+    else:  # MessagePack puts a byte for its size before an integer of 128 or more.
+        packed = threads.to_bytes(1 + (threads > 255), "big").decode("latin-1")
+        size = r"\.max_flat_workgroup_size" + r"[\xcc\xcd]" * (threads > 127)
+        facts = [rf"\0{name}\.kd\0", rf"amdhsa--{gpu}(?![0-9a-z])", size + re.escape(packed)]
+    code = program.code_object.decode("latin-1")
+    return all(re.search(fact, code) for fact in facts)
 
 
 def _description_path(path: Path) -> Path:

@@ -1,4 +1,6 @@
 import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -41,10 +43,17 @@ def test_a_loaded_kernel_packs_and_refuses_as_the_original(saved):
     "suffix, old, new, message",
     [
         (".json", '"version": 1', '"version": 2', "is version 2.*reads version 1"),
-        (".json", '"arguments"', '"parameters"', "does not describe a kernel"),
+        (".json", '"arguments"', '"parameters"', "one has changed"),
+        (".json", '"format"', '"form"', "does not describe a kernel"),
         (".json", "{", "", "does not describe a kernel"),
         (".json", '"offset": 48', '"offset": 44', "one has changed"),
         (".json", "scale.v1.ptx", "gone.ptx", "cannot load a kernel.*gone.ptx"),
+        (".json", '"block_size": 256', '"block_size": 128', "one has changed"),
+        (".json", '"lds_bytes": 0', '"lds_bytes": 4', "one has changed"),
+        (".json", '"written": true', '"written": false', "one has changed"),
+        (".json", '"alignment": 16', '"alignment": 4', "one has changed"),
+        (".json", '"target": "sm_90"', '"target": "sm_80"', "one has changed"),
+        (".json", '\n  "sha256"', '\n  "sha255"', "one has changed"),
         (".ptx", "ret;", "", "one has changed"),
     ],
 )
@@ -53,6 +62,71 @@ def test_damaged_files_are_refused(saved, suffix, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(ck.TileError, match=message):
         ck.load_kernel(saved)
+
+
+def test_saving_mends_a_torn_description(saved):
+    saved.write_text(saved.read_text()[:100])
+    scale.compile(X, X, 0.5, target="sm_90").save(saved)
+    assert ck.load_kernel(saved).program.block_size == 256
+
+
+@pytest.mark.parametrize(
+    "name, contents",
+    [("k.json", '{"mine": 1}'), ("k.json", "[1]"), ("k.json", "notes"), ("k.ptx", "// by hand")],
+)
+def test_saving_spares_other_files(tmp_path, name, contents):
+    (tmp_path / name).write_text(contents)
+    with pytest.raises(ck.TileError, match=f"{name} exists, and is no part of a saved kernel"):
+        scale.compile(X, X, 0.5, target="sm_90").save(tmp_path / "k")
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: contents}
+
+
+def test_a_save_that_fails_leaves_the_earlier_kernel(saved, monkeypatch):
+    before = {path: path.read_bytes() for path in saved.parent.iterdir()}
+    other, write = scale.compile(X, X, 1, target="sm_90"), Path.write_bytes
+
+    def fill_the_disk(path, data):
+        write(path, data[:10])
+        if data.startswith(b"{"):
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.raises(ck.TileError, match="No space"):
+        other.save(saved)
+    assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
+
+
+def test_writers_and_readers_at_once_see_whole_kernels(tmp_path):
+    kernels = [scale.compile(X, X, factor, target="sm_90") for factor in (0.5, 1)]
+
+    def save_and_load(number):
+        return ck.load_kernel(kernels[number % 2].save(tmp_path / "k")).program.code_object
+
+    with ThreadPoolExecutor(4) as pool:
+        loaded = set(pool.map(save_and_load, range(200)))
+    assert loaded <= {kernel.code_object for kernel in kernels}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["k.json", "k.ptx"]
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ('"block_size": 256', '"block_size": 128'),
+        ('"block_size": 256', '"block_size": "256"'),
+        ('"name": "scale"', '"name": "scal"'),
+        ("gfx942", "gfx950"),
+        ("gfx942", "gfx9"),
+        ('"lds_bytes": 0', '"lds_bytes": -1'),
+        ('"alignment": 16', '"alignment": 0'),
+        ('"ndim": 2', '"ndim": 2000000000'),
+    ],
+)
+def test_a_damaged_description_without_a_digest_is_refused(tmp_path, old, new):
+    shutil.copytree(Path(__file__).with_name("saved_v1"), tmp_path, dirs_exist_ok=True)
+    path = tmp_path / "scale.json"
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(ck.TileError, match=r"scale\.json .* again"):
+        ck.load_kernel(path)
 
 
 def test_what_the_first_release_saved_still_opens():
