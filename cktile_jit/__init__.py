@@ -7,6 +7,8 @@ import ast
 from importlib import import_module, resources
 from typing import TYPE_CHECKING, Any
 
+from cktile_jit.forks import delaying_forks
+
 if TYPE_CHECKING:
     from cktile_jit._api import *  # noqa: F403
 else:
@@ -20,6 +22,7 @@ else:
     _PACKAGES = ("intrinsics", "ops")
     __all__ = sorted(_MODULES)
 
+    @delaying_forks()
     def __getattr__(name: str) -> Any:
         if name in _PACKAGES:
             return import_module(f"{__name__}.{name}")

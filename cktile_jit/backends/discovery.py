@@ -12,6 +12,7 @@ from cktile_jit.backends import rocm
 from cktile_jit.backends.driver import Device, Driver
 from cktile_jit.backends.toolchain import Toolchain
 from cktile_jit.errors import TileError
+from cktile_jit.forks import delaying_forks
 from cktile_jit.targets import AMDGCN, Target
 
 AMD_DEVICE_FILE, NVIDIA_DEVICE_FILE = "/dev/kfd", "/dev/nvidiactl"
@@ -35,6 +36,7 @@ def find_toolchain(target: Target) -> Toolchain:
 
 
 @cache
+@delaying_forks()
 def find_driver() -> Driver | None:
     """The driver that has a GPU to offer."""
     for start in (_hip, _cuda):

@@ -21,6 +21,7 @@ from numba.core.typing.templates import builtin_registry
 
 from cktile_jit.dtypes import BY_NAME, float16, float32, float64, int8, is_float
 from cktile_jit.errors import Location, TileError, user_locations
+from cktile_jit.forks import delaying_forks
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.arithmetic import OPERATIONS, elementwise
 from cktile_jit.intrinsics.casts import cast
@@ -67,7 +68,7 @@ def lower_user_call(
     if key not in emitted(module):
         known = len(module.globals)
         try:
-            with global_compiler_lock, target_override(numba_target.NAME):
+            with delaying_forks(), global_compiler_lock, target_override(numba_target.NAME):
                 emitted(module)[key] = _define(target, module, function, arg_types)
         except (NumbaError, UnsupportedBytecodeError, NotImplementedError) as error:
             raise _explained(error, function, arg_types) from None

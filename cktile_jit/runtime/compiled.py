@@ -21,6 +21,7 @@ from cktile_jit.backends.toolchain import (
 )
 from cktile_jit.cache import cached
 from cktile_jit.errors import TileError, warn
+from cktile_jit.forks import delaying_forks
 from cktile_jit.module import StagedKernel
 from cktile_jit.runtime.export_format import write_program
 from cktile_jit.runtime.hazards import located, refusal
@@ -34,6 +35,16 @@ if TYPE_CHECKING:
 #: With every register in use, NVIDIA's assembler parks a word or two in memory while a loop runs.
 #: Attention's fastest tiles on an H100 do that.
 _HARMLESS_SPILLS = {AMDGCN: 0, NVPTX: 4}
+
+
+if TYPE_CHECKING:
+    _built_once = cached_property
+else:
+
+    class _built_once(cached_property):
+        """Forks are delayed from outside, since before Python 3.12 it has a lock of its own."""
+
+        __get__ = delaying_forks()(cached_property.__get__)
 
 
 class CompiledKernel(Program):
@@ -69,7 +80,7 @@ class CompiledKernel(Program):
         """`"numba-hip"` or `"llvmlite"`."""
         return find_toolchain(self.target).name
 
-    @cached_property
+    @_built_once
     def checked(self) -> Checked:
         """The assembly never comes without the checker's verdict, from the cache either."""
         return self._assembly(self.llvm_ir)
@@ -79,12 +90,12 @@ class CompiledKernel(Program):
         """AMDGPU assembly, or PTX. It can be read whatever its hazards."""
         return self.checked.assembly
 
-    @cached_property
+    @_built_once
     def asm_with_sites(self) -> str:
         """The assembly with `.loc` directives, whose line is 1 + an index into `staged.sites`."""
         return self._assembly(with_line_directives(self.llvm_ir)).assembly
 
-    @cached_property
+    @_built_once
     def hazards(self) -> tuple[Hazard, ...]:
         """What `check_assembly` finds in `asm`, each with its Python line. PTX is not checked."""
         if not self.checked.hazards:
@@ -102,7 +113,7 @@ class CompiledKernel(Program):
         """The error for the hazards that the user has not allowed, if there are any."""
         return refusal(self.hazards, self.staged)
 
-    @cached_property
+    @_built_once
     def linked(self) -> bytes:
         if self.target.triple != AMDGCN:
             return self.asm.encode()
@@ -145,6 +156,7 @@ class CompiledKernel(Program):
         """Vector registers that did not fit and live in memory."""
         return self.resources.spills
 
+    @delaying_forks()
     def report(self) -> Report:
         """Registers, occupancy, the hot loop, the fallbacks taken, and annotated assembly."""
         from cktile_jit.report import Report
@@ -166,6 +178,7 @@ class CompiledKernel(Program):
         function, _ = super().loaded(device), self.resources
         return function
 
+    @delaying_forks()
     def simulator(self, checks: bool) -> Simulator:
         from cktile_jit.sim import Simulator  # A process that has a GPU need not pay for this.
 

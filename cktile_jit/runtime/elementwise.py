@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from cktile_jit.dtypes import DType
+from cktile_jit.forks import USERS_CODE_SECONDS, delaying_forks
 from cktile_jit.runtime.fingerprint import key_of
 from cktile_jit.runtime.kernel import staging_lock
 from cktile_jit.targets import Target
@@ -18,13 +19,14 @@ def elementwise_type(
     function: Callable[[Any], Any], dtype: DType, target: Target, what: str
 ) -> DType:
     """What `function` makes of a tile of `dtype`. It is refused unless it goes by elements."""
-    from cktile_jit.compile import stage
-    from cktile_jit.tile.elementwise import try_out
+    with delaying_forks():
+        from cktile_jit.compile import stage
+        from cktile_jit.tile.elementwise import try_out
 
     def trial(*, function: Callable[[Any], Any], dtype: DType, what: str) -> None:
         found.append(try_out(function, dtype, what))
 
-    with staging_lock:
+    with staging_lock, delaying_forks(USERS_CODE_SECONDS):
         key = key_of(function), dtype, target
         if key not in _known:
             found: list[DType] = []

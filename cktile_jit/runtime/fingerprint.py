@@ -7,7 +7,6 @@ containers, instances, and the globals, cells and defaults that functions name.
 from __future__ import annotations
 
 import struct
-import threading
 from argparse import Namespace
 from collections.abc import Callable, Hashable, Iterable
 from enum import Enum
@@ -23,6 +22,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from cktile_jit.forks import Lock
 from cktile_jit.runtime.introspection import (
     CONTAINERS,
     OURS,
@@ -69,7 +69,7 @@ class Token:
 
 
 _tokens: WeakValueDictionary[Hashable, Token] = WeakValueDictionary()
-_tokens_lock = threading.Lock()
+_tokens_lock = Lock()
 
 
 def _token(*structure: Hashable) -> Token:

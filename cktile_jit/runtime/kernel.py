@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from cktile_jit.errors import TileError, warn
+from cktile_jit.forks import USERS_CODE_SECONDS, Lock, delaying_forks
 from cktile_jit.runtime.arguments import Argument, placed_fields, read_arguments, specialise
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.fingerprint import Fingerprint, key_of
@@ -27,7 +27,7 @@ MANY_COMPILES = 16
 _MISSING = object()
 
 #: Numba's contexts and the user's own helpers are not thread-safe. Code generation runs outside.
-staging_lock = threading.RLock()
+staging_lock = Lock()
 
 
 def tile_kernel(function: Callable[..., Any]) -> Kernel:
@@ -41,6 +41,7 @@ class Kernel(Launcher):
     __wrapped__: Any
     __qualname__: str
 
+    @delaying_forks()
     def __init__(self, function: Callable[..., Any]) -> None:
         from cktile_jit.frontend.functions import TileFunction
 
@@ -150,11 +151,12 @@ class Kernel(Launcher):
         def call_key() -> Hashable:
             return specs, target, block_size, *map(key_of, constants.values())
 
-        with staging_lock:
+        with staging_lock, delaying_forks(USERS_CODE_SECONDS):
             captured, key = self._captured(), call_key()
             known = self._compiled[captured]
             if key not in known:
-                from cktile_jit.compile import stage
+                with delaying_forks():
+                    from cktile_jit.compile import stage
 
                 placed_fields(specs)
                 compiled = CompiledKernel(stage(self._body, specs, constants, target, block_size))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cktile_jit.backends.driver import Device, Function, kernarg_bytes
 from cktile_jit.errors import Location, TileError
+from cktile_jit.forks import Lock
 from cktile_jit.runtime.arguments import Argument, broken_assumptions, pack, read_arguments
 from cktile_jit.signature import ArgumentSpec
 from cktile_jit.targets import Target
 
-_loading = threading.Lock()
+_loading = Lock()
 
 
 class Program(ABC):

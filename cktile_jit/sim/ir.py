@@ -12,6 +12,7 @@ from typing import NamedTuple
 import llvmlite.binding as llvm
 
 from cktile_jit.errors import TileError
+from cktile_jit.forks import delaying_forks
 from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL
 from cktile_jit.sim.native import host_machine, llvm_lock, run_passes
 
@@ -84,7 +85,7 @@ def read_kernel(llvm_ir: str, name: str) -> Function:
 def _flatten(llvm_ir: str, name: str) -> str:
     """LLVM's own spelling of the module, with one function left, and that one named `kernel`."""
     with_hooks_declared = _HOOK.sub(r"declare void \1", llvm_ir)
-    with llvm_lock:
+    with delaying_forks(), llvm_lock:
         try:
             module = llvm.parse_assembly(with_hooks_declared, llvm.create_context())
             module.verify()

@@ -7,10 +7,8 @@ which scalars broadcast to. `for` over `span` or `set_bits` and `with when(...)`
 from __future__ import annotations
 
 import itertools
-import os
 import re
 import struct
-import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -21,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cktile_jit.cache import cached
+from cktile_jit.forks import Lock, delaying_forks
 
 Operand: TypeAlias = "Value | int"
 
@@ -287,20 +286,14 @@ Body: TypeAlias = Callable[[Value, Value], Operand]
 
 compiled: dict[Body, int] = {}
 _engines: list[Any] = []
-#: Held round every use of LLVM, so that a fork never copies it half way through a change.
-llvm_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=llvm_lock.acquire,
-        after_in_parent=llvm_lock.release,
-        after_in_child=llvm_lock.release,
-    )
+#: Held round every use of LLVM.
+llvm_lock = Lock()
 
 
 def write_module(bodies: Iterable[Body]) -> str:
     """The text of the functions `f0`, `f1` and so on."""
     global _module
-    with llvm_lock:
+    with delaying_forks(), llvm_lock:
         _module = _Module()
         for number, body in enumerate(bodies):
             _module.entry = len(_module.lines)
@@ -311,7 +304,7 @@ def write_module(bodies: Iterable[Body]) -> str:
 
 def compile_functions(bodies: Collection[Body]) -> list[int]:
     """The address of each function. Equal bodies are compiled once in the life of the process."""
-    with llvm_lock:
+    with delaying_forks(), llvm_lock:
         if new := [body for body in bodies if body not in compiled]:
             engine = _load(_object_code(write_module(new)))
             _engines.append(engine)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cktile_jit.errors import TileError, warn
+from cktile_jit.forks import Lock
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.runtime.arguments import Argument, specialise
 from cktile_jit.runtime.arrays import Array, describe
@@ -104,7 +104,7 @@ class TunedKernel(Kernel):
         options.check_names(self.__name__, self.argument_names, self._keywords)
         self._tunings: dict[Hashable, Tuning] = {}
         self._short_cuts: tuple[_ShortCut, ...] = ()
-        self._searching = threading.RLock()
+        self._searching = Lock()
         self._said_untimed = False
 
     def __repr__(self) -> str:
