@@ -15,6 +15,7 @@ nav:
       - tiles.md
       - memory.md
       - mma.md
+      - pipelines.md
       - intrinsics.md
   - Run:
       - launching.md

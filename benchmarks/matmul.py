@@ -20,8 +20,8 @@ from benchmarks import Figure, Skipped, missing
 from benchmarks.compile import _milliseconds
 from benchmarks.peers import hot_loop
 from cktile_jit.ops.gemm.kernels import matmul_kernel
-from cktile_jit.ops.gemm.plan import Choices, make_plan
-from cktile_jit.ops.gemm.problem import Axes, Problem, Source
+from cktile_jit.ops.gemm.plan import Config
+from cktile_jit.ops.gemm.problem import Axes
 from cktile_jit.runtime import target_for
 
 Block = tuple[int, int, int]
@@ -60,11 +60,9 @@ def run() -> Iterator[Figure | Skipped]:
 def compile_matmul(target: str, block: Block, waves: int, b_contiguous: str) -> ck.CompiledKernel:
     """Stage and compile, anew, the kernel that `ops.matmul` launches for aligned float16 arrays."""
     a = np.empty((SIZE, SIZE), np.float16)
-    sources = Source(a.dtype, True, True), Source(a.dtype, b_contiguous == "k", True)
-    problem = Problem(1, SIZE, SIZE, SIZE, *sources)
-    plan, _ = make_plan(problem, ck.get_target(target), Choices(block, waves, None, None))
     b, kernel = a if b_contiguous == "n" else a.T, ck.tile_kernel(matmul_kernel.__wrapped__)
-    return kernel.compile(a, b, a, 0, target=target, plan=plan, axes=Axes(), epilogue=None)
+    constants = {"config": Config(block, waves), "is_split": False, "axes": Axes()}
+    return kernel.compile(a, b, a, *[0] * 5, target=target, epilogue=None, **constants)
 
 
 def _cold(compile_: Callable[[], Any]) -> tuple[Any, float]:

@@ -81,6 +81,7 @@ from cktile_jit.layout import tile_distribution_encoding as tile_distribution_en
 from cktile_jit.layout import transform_tensor_descriptor as transform_tensor_descriptor
 from cktile_jit.pictures import Picture as Picture
 from cktile_jit.pictures import draw as draw
+from cktile_jit.pipelines import GemmPipeline as GemmPipeline
 from cktile_jit.report import Report as Report
 from cktile_jit.runtime import CompiledKernel as CompiledKernel
 from cktile_jit.runtime import Kernel as Kernel

@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARIES = sys.stdlib_module_names | {"cktile_jit", "numba", "llvmlite", "numpy", "torch"}
 #: Kernels that live in the package are written as a user's are, and are treated alike.
-_OWN_KERNELS = ("cktile_jit.examples", "cktile_jit.ops", "cktile_jit.selftest")
+_OWN_KERNELS = tuple(f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest"))
 _kernel_boundaries: set[CodeType] = set()
 
 

@@ -82,7 +82,7 @@ def _family(
 
 _CDNA = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
 _MI300 = f"{_CDNA} mfma_mi300 atomic_bf16 late_store_data"
-_RDNA = "amdgcn scalar_registers buffer dpp_xmask permlanex16"
+_RDNA = "amdgcn scalar_registers buffer dpp_xmask permlanex16 half_registers"
 _RECENT = "fp8_ocp nan_minmax buffer_add_bf16"
 _PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 nan_minmax"
 

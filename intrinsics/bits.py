@@ -27,6 +27,26 @@ def reinterpret(builder: ir.IRBuilder, value: ir.Value, source: DType, result: D
     return builder.bitcast(value, llvm_type(result, bits // new))
 
 
+def paired(builder: ir.IRBuilder, halves: Sequence[tuple[ir.Value, int]]) -> ir.Value:
+    """Elements of vectors of 16 bits as one vector, with one `v_perm_b32` for each pair.
+
+    Where registers have named halves, LLVM would spend a move on each element.
+    """
+    words = []
+    for pair in zip(halves[::2], halves[1::2], strict=True):
+        low, high = (
+            builder.extract_element(
+                builder.bitcast(vector, ir.VectorType(I32, vector.type.count // 2)), I32(index // 2)
+            )
+            for vector, index in pair
+        )
+        # The selector numbers the bytes of `low` from 0, and those of `high` from 4.
+        selector = 0x05040100 + pair[0][1] % 2 * 0x0202 + pair[1][1] % 2 * 0x02020000
+        words.append(llvm.call(builder, "llvm.amdgcn.perm", I32, high, low, I32(selector)))
+    element = halves[0][0].type.element
+    return builder.bitcast(llvm.pack(builder, words), llvm.vector(element, len(halves)))
+
+
 def _unpacked(builder: ir.IRBuilder, octets: ir.Value) -> ir.Value:
     if octets.type == I8:
         octets = builder.insert_element(ir.VectorType(I8, 1)(ir.Undefined), octets, I32(0))

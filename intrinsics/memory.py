@@ -16,6 +16,7 @@ from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import Expr
 from cktile_jit.intrinsics.llvm import I8, I32, I64, VOID
+from cktile_jit.intrinsics.pins import in_scalar_register
 from cktile_jit.intrinsics.types import Pointer, Space, llvm_type, register_type
 from cktile_jit.targets import Target
 
@@ -99,6 +100,14 @@ def advance(space: Space, offset_dtype: DType) -> Intrinsic:
         return llvm.advance(builder, pointer, nbytes)
 
     return instruction("advance", Pointer(space)(Pointer(space), register_type(offset_dtype)), emit)
+
+
+def _opaque(builder: ir.IRBuilder, target: Target, word: ir.Value) -> ir.Value:
+    return in_scalar_register(builder, word) if "amdgcn" in target.features else word
+
+
+#: A constant that LLVM cannot add to another, where their sum would not fit an immediate.
+opaque_offset = instruction("opaque_offset", types.int32(types.int32), _opaque)
 
 
 @cache

@@ -92,7 +92,7 @@ def test_tables_lead_to_real_names(page):
 def test_the_reference_has_every_public_name():
     documented = re.findall(r"(?m)^::: cktile_jit\.(\w+)$", (DOCS / "api.md").read_text())
     types = re.findall(r"`ck\.(\w+)`", (DOCS / "api.md").read_text())
-    assert sorted({*documented, *types} - {"ops"}) == ck.__all__
+    assert sorted({*documented, *types} - {"ops", "pipelines"}) == ck.__all__
 
 
 def test_the_site_has_every_page():

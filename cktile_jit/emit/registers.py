@@ -13,7 +13,7 @@ from cktile_jit.dtypes import DType, bit_width
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, Vector, in_registers
-from cktile_jit.intrinsics.bits import reinterpret
+from cktile_jit.intrinsics.bits import paired, reinterpret
 from cktile_jit.intrinsics.llvm import verbatim
 from cktile_jit.intrinsics.types import llvm_type
 
@@ -147,6 +147,13 @@ def _mask(positions: tuple[int, ...]) -> ir.Constant:
     return ir.Constant(ir.VectorType(_I32, len(positions)), list(positions))
 
 
+def _splits_words(slots: Sequence[Slot], dtype: DType) -> bool:
+    """Whether each pair of 16-bit elements comes from two vectors, as in a transposition."""
+    if bit_width(dtype) != 16 or len(slots) % 2 or any(pack.count % 2 for pack, _ in slots):
+        return False
+    return all(a is not b for (a, _), (b, _) in zip(slots[::2], slots[1::2], strict=True))
+
+
 def _gather(slots: Sequence[Slot], dtype: DType) -> ir.Value:
     """Two or more elements as an LLVM vector."""
     builder, count = current_trace().builder, len(slots)
@@ -154,6 +161,8 @@ def _gather(slots: Sequence[Slot], dtype: DType) -> ir.Value:
     first, last = sources[0], sources[-1]
     if all(isinstance(pack, Scalar) and isinstance(pack.ir, ir.Constant) for pack in sources):
         return ir.Constant(llvm_type(dtype, count), [pack.ir for pack, _ in slots])
+    if "half_registers" in current_trace().target.features and _splits_words(slots, dtype):
+        return paired(builder, [(pack.ir, position) for pack, position in slots])
     if len(sources) <= 2 and first.count == last.count > 1:
         positions = tuple(i if pack is first else first.count + i for pack, i in slots)
         if positions == tuple(range(first.count)):

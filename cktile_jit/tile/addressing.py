@@ -13,12 +13,15 @@ from cktile_jit.dtypes import DType, bool_, int32, int64, uint32
 from cktile_jit.emit.control import fork, loop_depth
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.entry import LDS_BASE
+from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.registers import Pack, splat
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.emit.values import Scalar, Value, as_scalar, call, constant, convert
 from cktile_jit.intrinsics import arithmetic, memory
 from cktile_jit.intrinsics.types import Pointer, Space
+from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound
 from cktile_jit.tile.index import Index, Term, emit
 from cktile_jit.tile.plan import Access, Planner
@@ -30,6 +33,8 @@ Result = TypeVar("Result")
 _BUFFER_BYTES = 1 << 31
 #: Two numbers below this can be added or subtracted without overflow.
 _NEAR = 1 << 30
+#: What the immediate of one of AMD's LDS instructions spans.
+_LDS_PAGE = 1 << 16
 
 
 def all_of(conditions: Iterable[Any]) -> Any:
@@ -108,10 +113,14 @@ class Addressing:
     def check_promises(self) -> None:
         """Code for the simulator alone: on a GPU, the assertion and all that feeds it vanish."""
         window = self.planner.window
+        checked = zip(window.view.lengths, window.in_bounds, strict=True)
+        has_elements = all_of(length > 0 for length, promised in checked if not promised)
         for dim, promised in enumerate(window.in_bounds):
             if promised and window.gathered[dim] is None:
                 broken = f"the window leaves its view along dimension {dim}, despite `in_bounds`"
-                assertion(self.is_interior([dim]), broken.__str__)
+                # In an empty view the checks stop every lane, and at 0 no offset is too large.
+                matters = has_elements | (window.origin[dim] != 0)
+                assertion(self.is_interior([dim]) >= matters, broken.__str__)
         for bound in self.planner.promised:
             assertion(self.holds(bound), lambda: "the view's index is outside, despite `in_bounds`")
 
@@ -119,13 +128,22 @@ class Addressing:
         view = self.view
         if view.space is Space.LDS:
             offset = offset * view.dtype.itemsize + view.address
-            return self._once(self._pointer, offset - offset.constant, Index(offset.constant))
+            page, immediate = divmod(offset.constant, _LDS_PAGE)
+            if page <= 0 or "amdgcn" not in current_trace().target.features:
+                return self._once(self._pointer, offset - offset.constant, Index(offset.constant))
+            base = offset - offset.constant + self._once(self._lds_page, page)
+            return self._once(self._pointer, base, Index(immediate))
         # With the wave's share added last, a window that moves costs one addition for each access.
         shared = offset.only(lambda term, _: term.uniform)
         parts = offset - shared - offset.constant, shared, Index(offset.constant)
         # Parts that are never negative cannot overflow unless their sum does.
         apart = all(part.facts.low >= 0 for part in parts)
         return self._once(self._pointer, *(parts if apart else [offset]))
+
+    def _lds_page(self, page: int) -> Index:
+        """LLVM would add all of a large constant to each address, and so share no register."""
+        start = call(memory.opaque_offset, constant(page * _LDS_PAGE, int32))
+        return Index.of(start.but(facts=Facts(0, page * _LDS_PAGE), uniform=Uniform.IN_BLOCK))
 
     def _pointer(self, *steps: Index) -> Value:
         """The view's address, or the start of LDS, advanced by each step in turn."""
@@ -192,6 +210,11 @@ class BufferAddressing(Addressing):
         if shared.terms and loop_depth() and not any(self.planner.window.in_bounds):
             # A checked access is recomputed in each step anyway, so its row need hold no register.
             shared = offset.only(_suits_a_scalar_offset)
+        elif shared.terms and loop_depth() and self._is_narrow(access):
+            # Narrow accesses are many, and their offsets would take as many registers as their
+            # data. Those with the same checks lie a promised distance apart, so they share one.
+            apart = offset - self._done.setdefault(access.bounds, offset)
+            shared += apart if apart == apart.only(_suits_a_scalar_offset) else 0
         if (offset - shared).facts.low < 0:
             shared = Index()
         own = offset - shared
@@ -205,6 +228,9 @@ class BufferAddressing(Addressing):
             lane_offset + immediate,
             self._once(self._wave_offset, shared),
         )
+
+    def _is_narrow(self, access: Access) -> bool:
+        return 0 < len(access.elements) * self.view.dtype.itemsize < MAX_ACCESS_BYTES // 2
 
     def _lane_offset(self, offset: Index, bounds: tuple[Bound, ...]) -> Any:
         inside, nbytes = (

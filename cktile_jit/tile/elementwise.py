@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
 from cktile_jit.dtypes import DType
 from cktile_jit.emit.registers import Registers
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import describe
+from cktile_jit.emit.values import describe, kind_of
 from cktile_jit.errors import Location, TileError
 from cktile_jit.layout import named_distribution
 from cktile_jit.tile.tensor import DistributedTensor
@@ -24,17 +27,43 @@ _BEYOND_THE_LANE = re.compile(
 )
 
 
-def try_out(function: Callable[[Any], Any], dtype: DType, what: str) -> DType:
-    """Stage `function` on a tile of `dtype`, in a kernel that is then thrown away.
+def try_out(
+    function: Callable[..., Any], kinds: Sequence[Any], axes: tuple[int, int] | None, what: str
+) -> DType:
+    """Stage `function` in a kernel that is then thrown away.
+
+    It gets a tile for each dtype among `kinds`, and a number for each type. With `axes`, it also
+    gets an `index` of that many items, of which that many at the end are tiles.
 
     Each lane gets one element. So a result that owes anything to another element, or to its own
     place in the tile, must come through an instruction that looks beyond the lane.
     """
     digits = [{"row": 2}, {"column": get_warp_size() // 2}]
     distribution = claim(named_distribution(digits, [["row", "column"]]))
-    result = function(DistributedTensor(distribution, Registers.stand_in(dtype, ((0,),))))
+
+    def tile(dtype: DType, weak: bool = False) -> DistributedTensor:
+        registers = replace(Registers.stand_in(dtype, ((0,),)), weak=weak)
+        return DistributedTensor(distribution, registers)
+
+    def number(kind: type) -> Any:
+        return tile(*kind_of(kind(0))).thread_buffer[0]
+
+    arguments = [tile(kind) if isinstance(kind, np.dtype) else number(kind) for kind in kinds]
+    place = {}
+    if axes is not None:
+        tiles = [tile(*kind_of(0)) for _ in range(axes[1])]
+        place["index"] = (*(number(int) for _ in range(axes[0] - axes[1])), *tiles)
     code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     where = [Location(code.co_filename, code.co_firstlineno)] if code else None
+    try:
+        inspect.signature(function).bind(*arguments, **place)
+    except TypeError as error:
+        raise TileError(
+            f"{what} cannot take the tile and {len(kinds) - 1} more arguments: {error}", where
+        ) from None
+    except ValueError:  # It has no signature, as a ufunc may not.
+        pass
+    result = function(*arguments, **place)
     if not isinstance(result, DistributedTensor) or result.lengths != distribution.lengths:
         raise TileError(
             f"{what} returned {'None' if result is None else describe(result)}; it must return a "
@@ -45,8 +74,8 @@ def try_out(function: Callable[[Any], Any], dtype: DType, what: str) -> DType:
     if _looks_beyond_the_lane([*(element.ir for element in result.thread_buffer), *branches]):
         raise TileError(
             f"{what} must work element by element, but this one reads other elements or their "
-            "indices. It sees one block's tile, which is not a whole row or column; reduce or "
-            "mask the result afterwards, or write the kernel yourself",
+            "indices. It sees one block's tile, which is not a whole row or column; for each "
+            "element's place take a parameter `index`, and reduce the result afterwards",
             where,
         )
     return result.dtype

@@ -62,6 +62,25 @@ def async_load_tile(
     _copy(destination, source, distribution_for(source, distribution), cache)
 
 
+def async_load_bytes(source: TileWindow, distribution: Distribution) -> int:
+    """What each lane of a copy from this window could move, wherever it lies; or 0."""
+    reader = Planner(source, distribution)
+    widest = reader.widest(allow_ragged=False).width * source.dtype.itemsize
+    for row in lds_copies.lds_copies(current_trace().target):
+        if row.scatters:
+            fits = distribution.replicas == 1
+        else:
+            sizes = math.prod(source.lengths), distribution.threads
+            fits = _suits_a_buffer(source) and all(map(is_power_of_two, sizes))
+        if fits and row.bytes <= widest:
+            return row.bytes
+    return 0
+
+
+def _suits_a_buffer(window: TileWindow) -> bool:
+    return window.view.compact and all(indices is None for indices in window.gathered)
+
+
 @not_rehearsed
 def _copy(
     destination: TileWindow, source: TileWindow, distribution: Distribution, cache: str | None
@@ -135,8 +154,7 @@ def _consecutive(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
     distribution, window = reader.distribution, reader.window
     assert distribution is not None
     threads, width = distribution.threads, row.bytes // window.dtype.itemsize
-    gathered = *window.gathered, *writer.window.gathered
-    if not window.view.compact or any(indices is not None for indices in gathered):
+    if not (_suits_a_buffer(window) and _suits_a_buffer(writer.window)):
         raise TooWide("a window is gathered, or the source has a negative stride or spans 2 GiB")
     # Threads copy each other's elements, so all of the tile's must agree on where those are.
     lanes = get_warp_size()

@@ -16,7 +16,7 @@ from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics import sync
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor
-from cktile_jit.layout.transforms import Freeze
+from cktile_jit.layout.transforms import Freeze, PassThrough
 from cktile_jit.tile.view import TensorView
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -80,14 +80,16 @@ def _access(view: TensorView, *, writes: bool) -> Access:
 
 
 def _buffer(view: TensorView) -> Residue | None:
-    """The `i` of a view that was made from `lds[i]`, where `lds` is a whole allocation."""
+    """The `i` of a view that was made from `lds[i]`, where `lds` has an allocation's first axis."""
     if (owner := _owner(view)) is None:
         return None
     whole = current_trace().findings.allocations[owner].descriptor
-    for stage in view.descriptor.stages[len(whole.stages) :][:1]:
-        for transform, lower_dims, _ in stage.steps:
-            if isinstance(transform, Freeze) and lower_dims == (0,) and _buffers_are_apart(whole):
-                return residue_of(transform.index) if uniformity(transform.index) else None
+    for stage in view.descriptor.stages[len(whole.stages) :]:
+        transform, lower_dims, upper_dims = next(x for x in stage.steps if 0 in x.lower_dims)
+        if isinstance(transform, Freeze) and _buffers_are_apart(whole):
+            return residue_of(transform.index) if uniformity(transform.index) else None
+        if not (isinstance(transform, PassThrough) and upper_dims == lower_dims):
+            break
     return None
 
 

@@ -17,6 +17,7 @@ from cktile_jit.tile.coordinate import Bound, Locator
 from cktile_jit.tile.index import Index
 from cktile_jit.tile.tensor import registers_as
 from cktile_jit.tile.threads import coordinates_of, get_warp_size, thread_number
+from cktile_jit.tile.view import TensorView
 from cktile_jit.tile.window import TileWindow
 
 
@@ -160,6 +161,14 @@ class Planner:
                 raise TooWide("each element has a gathered index of its own")
             within[dim] = indices[run.elements[0]]
         return within
+
+
+def is_contiguous(view: TensorView, dim: int) -> bool:
+    """Whether neighbours along `dim` are known to be neighbours in memory."""
+    position = Index.position(2, dim)
+    index = [position if each == dim else Index() for each in range(view.ndim)]
+    offset, _ = Locator(view.descriptor, None, ()).locate(index)
+    return not (offset - position).has_position
 
 
 def acts_as_one(*planners: Planner) -> bool:

@@ -119,6 +119,28 @@ def test_bias_and_epilogue(one_target, shape):
     np.testing.assert_array_equal(got, np.maximum(exact(a, b) + bias, 0))
 
 
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_an_epilogue_reads_arrays_and_numbers_and_knows_its_place(any_wave, split_k):
+    a, b, gate, scale = whole(2, 70, 256), whole(256, 24), whole(2, 70, 24), whole(70, 1)
+
+    def epilogue(x, gate, scale, shift, index):
+        batch, row, column = index
+        return ck.where(column <= row, x * gate * scale + shift, batch)
+
+    options = {"epilogue": epilogue, "split_k": split_k, "out_dtype": ck.float32}
+    for shift in (0.5, 2.0):
+        got = matmul(a, b, epilogue_args=(gate, scale, shift), **options)
+        batch, row, column = np.indices(got.shape)
+        expected = np.where(column <= row, exact(a, b) * gate * scale + shift, batch)
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_an_epilogues_index_has_the_results_axes(one_target):
+    a, b, scale = whole(3, 10, 32, dtype=ck.int8), whole(32, dtype=ck.int8), whole(10)
+    got = matmul(a, b, epilogue=lambda x, s, index: x * s + index[1], epilogue_args=[scale])
+    np.testing.assert_array_equal(got, exact(a, b) * scale + np.arange(10))
+
+
 def test_the_bias_may_be_out(one_target):
     a, b, c = whole(10, 32), whole(32), whole(10)
     expected = exact(a, b) + c
@@ -262,6 +284,12 @@ SQUARE = whole(16, 16)
         ({"bias": whole(8)}, r"shape \(8,\), which does not broadcast"),
         ({"epilogue": "relu"}, "must be a function"),
         ({"epilogue": lambda x: None}, "returned None"),
+        ({"epilogue_args": (1.0,)}, "no `epilogue`"),
+        ({"epilogue": abs, "epilogue_args": SQUARE}, "must be a tuple"),
+        ({"epilogue": abs, "epilogue_args": [1] * 5}, "at most 4"),
+        ({"epilogue": lambda x: x, "epilogue_args": [1]}, "cannot take the tile and 1 more"),
+        ({"epilogue": lambda x, y: x, "epilogue_args": [whole(3)]}, "does not broadcast"),
+        ({"schedule": "fast"}, "no schedule 'fast'"),
         ({"block": (64, 64)}, "three lengths"),
         ({"block": (64, 64, 0)}, "integer from 1 to 1024, not 0"),
         ({"block": (16, 16, 64), "waves": 8}, "fewer waves"),

@@ -65,6 +65,11 @@ CALLS = {
         lambda n, a, b, c: a @ b + c,
         lambda n: [(7 * n, 32 * n), (32 * n, 20 * n), (20 * n,)],
     ),
+    "matmul's epilogue": (
+        lambda n, a, b, c: ck.ops.matmul(a, b, epilogue=ck.fma, epilogue_args=(c, n / 2)),
+        lambda n, a, b, c: a @ b * c + n / 2,
+        lambda n: [(n, 32 * n), (32 * n, 4 * n), (4 * n,)],
+    ),
     "split matmul": (
         lambda n, a, b: ck.ops.matmul(a, b, block=(16, 64, 32), split_k=8),
         lambda n, a, b: a @ b,

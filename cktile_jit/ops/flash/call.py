@@ -16,8 +16,8 @@ from cktile_jit.ops.flash import configs
 from cktile_jit.ops.flash.configs import HEAD_STEP, MAX_HEAD, FlashConfig
 from cktile_jit.ops.flash.kernel import Variant, attention_kernel, copied_width
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
-from cktile_jit.ops.gemm.tables import TUNINGS
 from cktile_jit.ops.scalars import read_flag, read_real
+from cktile_jit.pipelines import FAMILIES
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
@@ -158,7 +158,7 @@ def _parts(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     """Enough to occupy every compute unit, if each still has many keys. None is empty."""
     if seq_k < configs.SPLIT_FROM:
         return 1
-    wanted = checks.for_target(TUNINGS, target).compute_units // blocks
+    wanted = checks.for_target(FAMILIES, target).compute_units // blocks
     most = max(min(wanted, seq_k // configs.SHORTEST_PART, MAX_PARTS), 1)
     steps = math.ceil(seq_k / keys)
     return math.ceil(steps / math.ceil(steps / most))

@@ -7,13 +7,7 @@ from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.ops.flash.configs import HEAD_STEP, FlashConfig
-from cktile_jit.ops.gemm.plan import PLAIN_LANES_ALONG_N
-from cktile_jit.ops.gemm.products import PlainProduct
-
-
-class _Plain(PlainProduct):
-    #: Neighbouring columns of C lie in neighbouring lanes.
-    c_pack = 1
+from cktile_jit.pipelines import PlainProduct
 
 
 def make_products(dtype: Any, v_head: int, config: FlashConfig) -> tuple[Any, Any]:
@@ -24,8 +18,8 @@ def make_products(dtype: Any, v_head: int, config: FlashConfig) -> tuple[Any, An
             f"the target has no matrix instruction for {dtype} x {dtype}, "
             "so `attention` uses plain multiply-adds"
         )
-        depth = PLAIN_LANES_ALONG_N
-        return _Plain((queries, keys, depth), waves), _Plain((queries, v_head, depth), waves)
+        plain = partial(PlainProduct, waves=waves, warp_size=ck.get_warp_size())
+        return plain((queries, keys, 8)), plain((queries, v_head, 8))
     product = partial(
         ck.WaveWiseMma, dtype, dtype, ck.float32, waves=waves, transposed_c=config.transposed_c
     )

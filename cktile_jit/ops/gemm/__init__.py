@@ -1,4 +1,4 @@
-"""`matmul`. Read from the outside in: call, problem, plan, kernels, pipelines, operands."""
+"""`matmul`. Read from the outside in: call, schedule, plan, kernels."""
 
 from cktile_jit.ops.gemm.call import matmul
 

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import DType, is_float
+from cktile_jit.pipelines import OPERAND_TYPES, VECTOR_BYTES
 from cktile_jit.runtime.arguments import specialise, stepping_strides
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.jobs import Shape
 from cktile_jit.signature import ArraySpec
 
-VECTOR_BYTES = 16
-_FP8 = ck.float8_e4m3fn, ck.float8_e5m2, ck.float8_e4m3fnuz, ck.float8_e5m2fnuz
-_BYTES = ck.int8, ck.uint8
-FLOATS = ck.float16, ck.bfloat16, ck.float32, ck.float64, *_FP8
-OPERANDS = (*FLOATS, *_BYTES)
+OPERANDS = OPERAND_TYPES
+FLOATS = tuple(filter(is_float, OPERANDS))
 INTEGERS = ck.int32, ck.int64
 BIASES = (*OPERANDS, *INTEGERS)
+#: The kernels' parameters for `epilogue_args`.
+EXTRAS = "x0", "x1", "x2", "x3"
+
+#: Whether an array that broadcasts to the result varies along m, and along n.
+Varies: TypeAlias = tuple[bool, bool]
 
 
 class Source(NamedTuple):
@@ -35,40 +38,34 @@ class Source(NamedTuple):
     is_large: bool = False
 
 
-class Problem(NamedTuple):
+class Sizes(NamedTuple):
     batches: int
     m: int
     n: int
     k: int
-    a: Source
-    b: Source
 
 
 class Axes(NamedTuple):
-    """How the result and the bias differ from stacks of (m, n) matrices."""
+    """How the result, and what broadcasts to it, differ from stacks of (m, n) matrices."""
 
     #: Those of (-2, -1) that 1-D operands leave out of the result.
     missing: tuple[int, ...] = ()
-    #: Whether the bias varies along m, and along n. None if there is no bias.
-    bias_varies: tuple[bool, bool] | None = None
+    #: None if there is no bias.
+    bias: Varies | None = None
+    #: For each of `epilogue_args`. None for a number.
+    extras: tuple[Varies | None, ...] = ()
 
 
-def is_fp8(dtype: DType) -> bool:
-    return dtype in _FP8
-
-
-def accumulator_for(dtype: DType) -> DType:
-    return ck.int32 if dtype.kind in "iu" else ck.float64 if dtype == ck.float64 else ck.float32
-
-
-def read_sizes(a: Shape, b: Shape, bias: Shape | None) -> tuple[Shape, Shape, Axes]:
-    """The number of batches, m, n and k; the result's shape; and its axes."""
+def read_sizes(a: Shape, b: Shape, bias: Shape | None, *extras: Any) -> tuple[Sizes, Shape, Axes]:
+    """The sizes, the result's shape and its axes. Each extra is a shape, a number or absent."""
     batches, m, n, k = _sizes(a, b)
     a_is_vector, b_is_vector = len(a) == 1, len(b) == 1
     shape = batches + (m,) * (not a_is_vector) + (n,) * (not b_is_vector)
     missing = (-2,) * a_is_vector + (-1,) * b_is_vector
-    axes = axes_of(missing, None if bias is None else _bias_varies(bias, shape, missing))
-    return (math.prod(batches), m, n, k), shape, axes
+    given = [extra for extra in extras if extra is not None]
+    varying = [_varies("an array in `epilogue_args`", x, shape, missing) for x in given]
+    axes = axes_of(missing, _varies("the bias", bias, shape, missing), tuple(varying))
+    return Sizes(math.prod(batches), m, n, k), shape, axes
 
 
 #: One object each time, which a launch recognises faster than an equal one.
@@ -84,14 +81,6 @@ def read_source(array: Array, k_axis: int) -> Source:
     row_bytes = spec.length_multiple * array.dtype.itemsize
     is_wide = strides[inner] == array.dtype.itemsize and spec.alignment == row_bytes == VECTOR_BYTES
     return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, spec.large)
-
-
-def check_types(a: DType, b: DType) -> None:
-    if a != b and not any(a in kind and b in kind for kind in (_FP8, _BYTES)):
-        raise ck.TileError(
-            f"matmul got {a} for `a` and {b} for `b`; convert one to the other's type "
-            "(only 8-bit floats mix with each other, and int8 with uint8)"
-        )
 
 
 def _sizes(a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
@@ -116,14 +105,14 @@ def _sizes(a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
         ) from None
 
 
-def _bias_varies(
-    bias: tuple[int, ...], shape: tuple[int, ...], missing_axes: tuple[int, ...]
-) -> tuple[bool, bool]:
-    pairs = zip(reversed(bias), reversed(shape), strict=False)
-    if len(bias) > len(shape) or any(own not in (1, length) for own, length in pairs):
+def _varies(what: str, own: Any, shape: Shape, missing_axes: tuple[int, ...]) -> Varies | None:
+    if not isinstance(own, tuple):
+        return None
+    pairs = zip(reversed(own), reversed(shape), strict=False)
+    if len(own) > len(shape) or any(mine not in (1, length) for mine, length in pairs):
         raise ck.TileError(
-            f"the bias of matmul has shape {bias}, which does not broadcast to the result's {shape}"
+            f"{what} of matmul has shape {own}, which does not broadcast to the result's {shape}"
         )
-    lengths = iter((*reversed(bias), 1, 1))
+    lengths = iter((*reversed(own), 1, 1))
     columns, rows = (1 if axis in missing_axes else next(lengths) for axis in (-1, -2))
     return rows > 1, columns > 1

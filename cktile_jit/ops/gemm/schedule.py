@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
@@ -14,29 +15,32 @@ from cktile_jit.ops.gemm.kernels import (
     pack_kernel,
     sum_parts_kernel,
 )
-from cktile_jit.ops.gemm.plan import Choices, instructions_for, make_plan
-from cktile_jit.ops.gemm.problem import VECTOR_BYTES, Problem, Source, axes_of, read_sizes
+from cktile_jit.ops.gemm.plan import Config, choose
+from cktile_jit.ops.gemm.problem import EXTRAS, Source, axes_of, read_sizes
 from cktile_jit.ops.gemm.types import sums_type
+from cktile_jit.pipelines import VECTOR_BYTES, accumulator_for, instructions_for
 from cktile_jit.runtime.jobs import Given, Schedule, Shape, Step
 
 #: An awkward operand is copied first if each of its elements is then used this many times,
 _PACK_FROM_REUSE = 256
 #: and the product has this many multiply-adds, which hide the launch.
 _PACK_FROM_WORK = 2**28
-_EPILOGUE, _NUMBERS = Given("epilogue"), {"no_bias": 0}
+_EPILOGUE, _ENDING = Given("epilogue"), ("bias", *EXTRAS)
 
 
 def schedule(
     a_source: Source,
     b_source: Source,
-    choices: Choices,
+    asked: Config,
+    split_k: int | None,
     target: ck.Target,
     a: Shape,
     b: Shape,
-    bias: Shape | None,
+    *ending: Any,
     can_allocate: bool = True,
 ) -> Schedule:
-    sizes, shape, axes = read_sizes(a, b, bias)
+    """`ending` is the bias and the epilogue's arguments: each a shape, a number or None."""
+    sizes, shape, axes = read_sizes(a, b, *ending)
     batches, m, n, k = sizes
     names, sources = ["a", "b"], [a_source, b_source]
     steps: list[Step] = []
@@ -58,29 +62,30 @@ def schedule(
             grids.append((_tiles(math.prod(leading), rows, columns, PACK_TILE),))
             names[side], sources[side] = packed, Source(dtype, not side, True, source.is_large)
 
-    problem = Problem(batches, m, n, k, *sources)
-    plan, count = make_plan(
-        problem, target, choices if can_allocate else choices._replace(split_k=1)
+    config, count = choose(
+        target, sources[0], sources[1], sizes, asked, split_k if can_allocate else 1
     )
-    if plan.is_split and not can_allocate:
+    if count > 1 and not can_allocate:
         raise ck.TileError(
             f"matmul's {k} products of {a_source.dtype} could pass 32 bits, so they are summed in "
             "parts, but these arrays' library cannot make the workspace; pass torch or CuPy arrays"
         )
-    results = "out", "no_bias" if bias is None else "bias"
-    if plan.is_split:
-        workspaces["parts"] = (count, *shape), plan.accumulator
-        plain = {"plan": plan, "axes": axes_of(axes.missing, None), "epilogue": None}
-        steps.append(Step(matmul_kernel, (*names, "parts", "no_bias"), plain))
+    given = dict(zip(_ENDING, ending, strict=True))
+    numbers = {name: x for name, x in given.items() if not isinstance(x, tuple | None)}
+    results = "out", *("absent" if x is None else name for name, x in given.items())
+    product, last = {"config": config, "is_split": count > 1}, {"axes": axes, "epilogue": _EPILOGUE}
+    blocks = _tiles(batches, m, n, config.block or ())
+    if count > 1:
+        workspaces["parts"] = (count, *shape), accumulator_for(a_source.dtype)
+        plain = {**product, "axes": axes_of(axes.missing, None, ()), "epilogue": None}
+        steps.append(Step(matmul_kernel, (*names, "parts", *["absent"] * len(_ENDING)), plain))
         sums = sums_type(a_source.dtype, b_source.dtype, k)
-        ending = {"sums": sums, "axes": axes, "epilogue": _EPILOGUE}
-        steps.append(Step(sum_parts_kernel, ("parts", *results), ending))
-        grids += (_tiles(batches, m, n, plan.block), count), (_tiles(batches, m, n, SUM_TILE),)
+        steps.append(Step(sum_parts_kernel, ("parts", *results), {"sums": sums, **last}))
+        grids += (blocks, count), (_tiles(batches, m, n, SUM_TILE),)
     else:
-        constants = {"plan": plan, "axes": axes, "epilogue": _EPILOGUE}
-        steps.append(Step(matmul_kernel, (*names, *results), constants))
-        grids.append((_tiles(batches, m, n, plan.block),))
-    return Schedule(shape, tuple(steps), tuple(grids), _NUMBERS, workspaces)
+        steps.append(Step(matmul_kernel, (*names, *results), product | last))
+        grids.append((blocks,))
+    return Schedule(shape, tuple(steps), tuple(grids), {"absent": 0, **numbers}, workspaces)
 
 
 def _tiles(batches: int, rows: int, columns: int, tile: Sequence[int]) -> int:

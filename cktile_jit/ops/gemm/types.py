@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, integer_range, is_float
-from cktile_jit.ops.gemm.problem import BIASES, FLOATS, INTEGERS, accumulator_for
+from cktile_jit.ops.gemm.problem import BIASES, FLOATS, INTEGERS
+from cktile_jit.pipelines import accumulator_for
 
 
 def longest_exact_sum(a: DType, b: DType) -> int | None:

@@ -46,6 +46,15 @@ def lanewise(program: Program, call: Call, name: str) -> list[Register]:
     return [register for part in zip(*elements, strict=True) for register in part]
 
 
+@model(r"llvm\.amdgcn\.perm")
+def permute_bytes(program: Program, call: Call) -> list[Register]:
+    high, low = (operand.regrouped(program, 8) for operand in call.operands[:2])
+    selectors = call.immediate(2).to_bytes(4, "little")
+    if max(selectors) > 7:
+        raise UnmodelledError("a selector that makes a constant or a sign")
+    return call.result_from(program, [[*low, *high][selector] for selector in selectors])
+
+
 @model(r"llvm\.powi")
 def integer_power(program: Program, call: Call) -> list[Register]:
     (type_, bases), exponent = call.operands

@@ -1,0 +1,297 @@
+"""`GemmPipeline`: a block's loop over K."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import cktile_jit as ck
+from cktile_jit.dtypes import DType, as_dtype, is_integer
+from cktile_jit.emit.values import describe, kind_of
+from cktile_jit.layout.arguments import as_int, as_ints
+from cktile_jit.pipelines.callbacks import asks_for
+from cktile_jit.pipelines.products import (
+    FP8,
+    accumulator_for,
+    divided_product,
+    instructions_for,
+    shapes_of,
+)
+from cktile_jit.pipelines.routes import Route, choose_route
+from cktile_jit.pipelines.schedules import SCHEDULES, Loop, Part
+from cktile_jit.pipelines.streams import (
+    Stream,
+    can_go_straight,
+    close_streams,
+    lies_along_k,
+    share_lds,
+)
+from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
+from cktile_jit.pipelines.walks import Walk, count_steps, emptied
+from cktile_jit.targets import current_target
+
+Prepare: TypeAlias = Callable[..., Any] | None
+
+_BYTES = ck.int8, ck.uint8
+OPERAND_TYPES = (ck.float16, ck.bfloat16, ck.float32, ck.float64, *FP8, *_BYTES)
+
+
+@dataclass(frozen=True, init=False)
+class GemmPipeline:
+    """`pipeline(a, b, steps)` is the sum of `a @ b.T` as both windows move `steps` times along k.
+
+    `block` is (m, n, k): the windows are (m, k) and (n, k). `waves`, the `stages` in LDS and the
+    `schedule` ("lockstep", "ping_pong" or "interleaved") default to what suits the target, or to
+    those of the tile `like`. `.a` and `.b` are the distributions in which gather windows are read,
+    and `.c` is that of the sums.
+    """
+
+    a_dtype: DType
+    b_dtype: DType
+    block: tuple[int, ...]
+    waves: int
+    stages: int
+    schedule: str
+    target: ck.Target
+    #: Multiplies one slice of K.
+    product: Any = field(compare=False, repr=False)
+
+    def __init__(
+        self,
+        a_dtype: Any,
+        b_dtype: Any,
+        block: Sequence[int],
+        *,
+        waves: int | None = None,
+        stages: int | None = None,
+        schedule: str | None = None,
+        like: GemmTile | None = None,
+        target: str | ck.Target | None = None,
+    ) -> None:
+        gpu = current_target() if target is None else ck.get_target(target)
+        if gpu is None:
+            raise ck.TileError("outside a kernel, `GemmPipeline` needs `target=`, such as 'gfx942'")
+        a_dtype, b_dtype = as_dtype(a_dtype), as_dtype(b_dtype)
+        check_types("GemmPipeline", a_dtype, b_dtype)
+        m, n, k = block = as_ints(block, "the block (m, n, k)", 1, 3)
+        if any(length % 8 for length in block):
+            raise ck.TileError(f"each length in the block must be a multiple of 8: {block}")
+        if schedule is not None:
+            check_schedule(schedule)
+        vars(self).update(a_dtype=a_dtype, b_dtype=b_dtype, block=block, target=gpu)
+
+        ops, widened = instructions_for(gpu, a_dtype, b_dtype)
+        k_bytes = k * (widened or a_dtype).itemsize
+        tiles = for_target(FAMILIES, gpu).tiles if ops else PLAIN_TILES
+        like = nearest_tile([like] if like else tiles, m, n, k_bytes)
+        vars(self).update(self._divide(like, waves, schedule))
+        vars(self).update(stages=self._stages(like, stages))
+
+    def _divide(self, like: GemmTile, waves: int | None, schedule: str | None) -> dict[str, Any]:
+        """The waves, the schedule and the product: the first that divide the block."""
+        (m, n, k), types = self.block, (self.a_dtype, self.b_dtype)
+        counts = range(like.waves, 0, -1) if waves is None else [as_int(waves, "waves", 1)]
+        if schedule is None:
+            options = [(like.waves, like.schedule)] * (like.waves in counts)
+            options += [(count, "lockstep") for count in counts]
+        else:
+            options = [(count, schedule) for count in counts]
+        for count, name in options:
+            parts = SCHEDULES[name].parts
+            product = divided_product(self.target, *types, (m // parts, n // parts, k), count)
+            if product and m % (8 * parts) == n % (8 * parts) == 0:
+                return {"waves": count, "schedule": name, "product": product}
+        shapes = [(x * parts, y * parts, z) for _, (x, y, z) in shapes_of(self.target, *types)]
+        listed = " or ".join(dict.fromkeys("x".join(map(str, shape)) for shape in shapes))
+        raise ck.TileError(
+            f"cannot divide the block {self.block} among {count} waves on {self.target}: for the "
+            f"schedule {name!r}, each wave's share must be a multiple of {listed}; use a larger "
+            "block or fewer waves"
+        )
+
+    def _stages(self, like: GemmTile, stages: int | None) -> int:
+        room = self.target.lds_bytes // like.stage_bytes
+        stages = max(min(like.stages, room), 1) if stages is None else as_int(stages, "stages", 1)
+        # Only the windows say whether loads can go straight to LDS, and so use more buffers.
+        least = min(stages, SCHEDULES[self.schedule].stages_with_registers)
+        if least > room:
+            raise ck.TileError(
+                f"the block {self.block} takes {like.stage_bytes} bytes of LDS in each of {least} "
+                f"stages, and {self.target} has {self.target.lds_bytes}; use a smaller block or "
+                "fewer stages"
+            )
+        return stages
+
+    @property
+    def c_dtype(self) -> DType:
+        """The type of the sums."""
+        return accumulator_for(self.a_dtype)
+
+    @property
+    def a(self) -> ck.Distribution:
+        """The distribution in which a gather window of A is read: (m, k)."""
+        return _repeated(self._reading(0, self.a_dtype), self._parts, 0)
+
+    @property
+    def b(self) -> ck.Distribution:
+        """The distribution in which a gather window of B is read: (n, k)."""
+        return _repeated(self._reading(1, self.b_dtype), self._parts, 0)
+
+    @property
+    def c(self) -> ck.Distribution:
+        """The distribution of the sums: (m, n). A lane's run along n where the target allows."""
+        return _repeated(_repeated(self.product.c, self._parts, 1), self._parts, 0)
+
+    @property
+    def _parts(self) -> int:
+        return SCHEDULES[self.schedule].parts
+
+    def _reading(self, side: int, dtype: DType, depth: int | None = None) -> ck.Distribution:
+        lengths = self.block[side] // self._parts, depth or self.block[2]
+        return ck.coalesced_distribution(lengths, dtype, self.waves, self.target.wave_size)
+
+    def __call__(
+        self, a: Any, b: Any, steps: Any, *, prepare_a: Prepare = None, prepare_b: Prepare = None
+    ) -> ck.DistributedTensor:
+        """The sums. All of a block's threads must call it, with the same windows and steps.
+
+        `prepare_a(tile)` changes each tile of A on its way to LDS. It may be given only some of the
+        window's rows, and a parameter named `origin` gets their corner in the view. With it, the
+        window may have another type, or fewer columns that the function unpacks.
+        """
+        windows, functions = (a, b), (prepare_a, prepare_b)
+        self._check_call(windows, functions, steps)
+        self._note_fallbacks()
+        count, schedule = count_steps(windows, steps), SCHEDULES[self.schedule]
+        windows = emptied(a, unless=steps > 0), emptied(b, unless=steps > 0)
+        walks = [[Walk(part, count) for part in _cut(each, self._parts)] for each in windows]
+        routes = [self._route(side, windows[side]) for side in (0, 1)]
+
+        widened = instructions_for(self.target, self.a_dtype, self.b_dtype).widened
+        direct = self.stages > 1 and not any((widened, *functions))
+        direct &= all(can_go_straight(w[0].typical, r) for w, r in zip(walks, routes, strict=True))
+        stages = self.stages if direct else min(self.stages, schedule.stages_with_registers)
+        # Halves that are refilled while others are read need no fence if they are allocated apart.
+        shared = share_lds(stages, routes, widened or self.a_dtype) if self._parts == 1 else None
+
+        def part(side: int, walk: Walk) -> Part:
+            dtype, function = (self.a_dtype, self.b_dtype)[side], functions[side]
+            prepare = function and partial(_prepared, function, "ab"[side], dtype, self.block[2])
+            stream = Stream(
+                routes[side],
+                widened or dtype,
+                stages,
+                direct=direct,
+                prepare=prepare,
+                lds=shared[side] if shared else None,
+            )
+            operand = (self.product.a, self.product.b)[side]
+            return Part(walk, stream, operand, lies_along_k(windows[side]))
+
+        a_parts, b_parts = ([part(side, walk) for walk in walks[side]] for side in (0, 1))
+        zeros = ck.full(self.product.c, 0, self.c_dtype)
+        slices = range(0, self.block[2], self.product.a.lengths[1])
+        sums = schedule.run(Loop(a_parts, b_parts, self.product, zeros, slices, count, self.waves))
+        close_streams(*(each.stream for each in (*a_parts, *b_parts)))
+        return sums
+
+    def _route(self, side: int, window: ck.TileWindow) -> Route:
+        ops, widened = instructions_for(self.target, self.a_dtype, self.b_dtype)
+        dtype, depth = (self.a_dtype, self.b_dtype)[side], self.block[2]
+        lengths, is_packed = (self.block[side] // self._parts, depth), window.lengths[1] != depth
+        along_k = is_packed or lies_along_k(window)
+        route = choose_route(
+            lengths, widened or dtype, self.waves, along_k=along_k, for_mma=bool(ops)
+        )
+        if is_packed:
+            return route._replace(distribution=self._reading(side, window.dtype, window.lengths[1]))
+        return route._replace(distribution=self._reading(side, dtype)) if along_k else route
+
+    def _check_call(self, windows: Sequence[Any], functions: Sequence[Prepare], steps: Any) -> None:
+        if (target := ck.current_target()) != self.target:
+            raise ck.TileError(
+                f"this GemmPipeline is for {self.target}, but the kernel is for {target}; "
+                "make it inside the kernel, without `target=`"
+            )
+        if not is_integer(kind_of(steps).dtype):
+            raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")
+        for side, (name, dtype) in enumerate((("a", self.a_dtype), ("b", self.b_dtype))):
+            window, function = windows[side], functions[side]
+            rows, depth = self.block[side], self.block[2]
+            if function is not None and not callable(function):
+                raise ck.TileError(f"`prepare_{name}` must be a function of a tile: {function!r}")
+            if not isinstance(window, ck.TileWindow) or window.lengths[:-1] != (rows,):
+                fits = False
+            elif function:
+                fits = depth % window.lengths[1] == 0
+            else:
+                fits = (window.lengths[1], window.dtype) == (depth, dtype)
+            if not fits:
+                raise ck.TileError(
+                    f"`{name}` must be a {rows}x{depth} window of {dtype}, but it is "
+                    f"{describe(window)}; A is (m, k) and B is (n, k), so use `view.T` for an "
+                    f"array that lies the other way, and `prepare_{name}` to convert or unpack one"
+                )
+
+    def _note_fallbacks(self) -> None:
+        ops, widened = instructions_for(self.target, self.a_dtype, self.b_dtype)
+        missing = f"the target has no matrix instruction for {self.a_dtype} x {self.b_dtype}"
+        if not ops:
+            ck.note_fallback(f"{missing}, so the product uses plain multiply-adds")
+        elif widened:
+            ck.note_fallback(f"{missing}, so both are widened, exactly, to {widened}")
+
+
+def check_types(user: str, a: DType, b: DType) -> None:
+    """Refuse operands that cannot be multiplied."""
+    for dtype in (a, b):
+        if dtype not in OPERAND_TYPES:
+            raise ck.TileError(
+                f"{user} cannot multiply {dtype}; use one of {', '.join(map(str, OPERAND_TYPES))}"
+            )
+    if a != b and not any(a in kind and b in kind for kind in (FP8, _BYTES)):
+        raise ck.TileError(
+            f"{user} got {a} for `a` and {b} for `b`; convert one to the other's type "
+            "(only 8-bit floats mix with each other, and int8 with uint8)"
+        )
+
+
+def check_schedule(name: Any) -> None:
+    """Refuse what is not the name of a schedule."""
+    if not isinstance(name, str) or name not in SCHEDULES:
+        names = ", ".join(map(repr, SCHEDULES))
+        raise ck.TileError(f"there is no schedule {name!r}; use one of {names}")
+
+
+def _cut(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
+    rows = window.lengths[0] // parts
+    return [window[part * rows : (part + 1) * rows, :] for part in range(parts)]
+
+
+def _repeated(part: ck.Distribution, count: int, axis: int) -> ck.Distribution:
+    """The distribution of `count` such tiles, concatenated."""
+    elements = ck.Digit(count, axis, part.lengths[axis]), *part.element_digits
+    return ck.Distribution.from_digits(2, part.thread_digits, elements, part.p_lengths)
+
+
+def _prepared(
+    function: Callable[..., Any], name: str, dtype: DType, depth: int, tile: Any, window: Any
+) -> Any:
+    """The user's function of a tile, with zeros again wherever k lies outside the view."""
+    result = function(tile, **({"origin": window.origin} if asks_for(function, "origin") else {}))
+    lengths = tile.lengths[0], depth
+    if not isinstance(result, ck.DistributedTensor) or result.lengths != lengths:
+        raise ck.TileError(
+            f"`prepare_{name}` was given a {tile!r} and returned {describe(result)}; "
+            f"it must return a tile of {lengths}"
+        )
+    result = result.astype(dtype)
+    if window.in_bounds[1]:
+        return result
+    k = window.gathered[1]
+    if k is None:
+        k = ck.tile_indices(result.distribution)[1] // (depth // tile.lengths[1])
+    k, (rows, end) = k + window.origin[1], window.view.lengths
+    return ck.where((k >= 0) & (k < end) & (rows > 0), result, 0)

@@ -1,0 +1,52 @@
+"""Which tile of a result each block takes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cktile_jit as ck
+from cktile_jit.layout.arguments import as_int
+from cktile_jit.pipelines.tables import FAMILIES, for_target
+
+
+def place_tile(counts: Sequence[Any], block: Any = None, group: int = 8) -> tuple[Any, ...]:
+    """A block's tile, in a stack of matrices that has `counts` of (*batches, rows, columns) tiles.
+
+    Blocks go down `group` rows and then across, so those that run together share both operands in
+    L2. `block` is by default `block_by_chiplet()`, for a grid of one block for each tile.
+    """
+    (*batches, rows, columns), group = counts, as_int(group, "group", 1)
+    block = block_by_chiplet() if block is None else block
+    *batch, tile = unravel(block, [*batches, rows * columns])
+    band, within = _divide(tile, group * columns)
+    top = band * group
+    column, below = _divide(within, ck.minimum(rows - top, group))
+    return *batch, ck.assume(top + below, low=0), column
+
+
+def block_by_chiplet() -> Any:
+    """A number for this block, among those along axis 0, such that each chiplet has a run of them.
+
+    The hardware deals blocks to chiplets in turn, and each has an L2 of its own.
+    """
+    chiplets = for_target(FAMILIES, ck.current_target()).chiplets
+    if chiplets == 1:
+        return ck.block_id(0)
+    share, spare = divmod(ck.grid_size(0), chiplets)
+    turn, chiplet = divmod(ck.block_id(0), chiplets)
+    return ck.assume(chiplet * share + ck.minimum(chiplet, spare) + turn, low=0)
+
+
+def unravel(number: Any, shape: Sequence[Any]) -> tuple[Any, ...]:
+    """The index of `number` in a row-major shape that has elements."""
+    digits = []
+    for length in reversed(shape[1:]):
+        number, digit = _divide(number, length)
+        digits.append(digit)
+    return number, *reversed(digits)
+
+
+def _divide(number: Any, length: Any) -> Any:
+    """With both signs known, Python's rounding costs nothing."""
+    return divmod(number, ck.assume(length, low=1))

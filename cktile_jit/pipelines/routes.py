@@ -1,0 +1,104 @@
+"""Routes through LDS: which lane loads what of an operand, and where in LDS it goes.
+
+Every operand is seen as (row, k), and matrix instructions want it along k. One that lies along its
+rows in memory is transposed by the reads from LDS, or else in registers on its way there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cktile_jit as ck
+from cktile_jit.pipelines.tables import TRANSPOSING_READS, VECTOR_BYTES, TransposingRead
+
+#: One phase of a 16-byte LDS access serves this many lanes: 32 banks of 4 bytes.
+_LANES_PER_PHASE = 8
+_LDS_LINE_BYTES = 128
+
+
+class Route(NamedTuple):
+    """An operand's way from memory to LDS."""
+
+    #: In which memory is read, as (row, k).
+    distribution: ck.Distribution
+    #: Of one buffer in LDS.
+    layout: ck.TensorDescriptor
+    #: Whether that layout is (k, row), for transposing reads.
+    is_transposed: bool = False
+
+
+def choose_route(
+    lengths: tuple[int, int], dtype: Any, waves: int, *, along_k: bool, for_mma: bool = True
+) -> Route:
+    """A route with wide accesses and no bank conflicts, for the current target."""
+    if along_k:
+        return straight_route(lengths, dtype, waves)
+    features = sorted(ck.current_target().features) if for_mma else ()
+    reads = (TRANSPOSING_READS.get((feature, dtype.itemsize)) for feature in features)
+    if (read := next(filter(None, reads), None)) is None:
+        return _by_patches(lengths, dtype, waves)
+    in_memory = lengths[::-1]
+    distribution = ck.coalesced_distribution(in_memory, dtype, waves).permuted((1, 0))
+    return Route(distribution, _for_transposing(in_memory, dtype, read), is_transposed=True)
+
+
+def straight_route(lengths: Sequence[int], dtype: Any, waves: int, pad: int = 0) -> Route:
+    """Rows stay rows. They are swizzled, or padded: that takes more LDS and fewer addresses."""
+    distribution = ck.coalesced_distribution(lengths, dtype, waves)
+    # Padding would make rows that share a line of banks collide as they are written.
+    if pad and lengths[-1] * dtype.itemsize >= _LDS_LINE_BYTES:
+        return Route(distribution, ck.make_padded_descriptor(lengths, pad))
+    return Route(distribution, ck.make_swizzled_descriptor(lengths, dtype))
+
+
+def _for_transposing(
+    lengths: tuple[int, int], dtype: Any, read: TransposingRead
+) -> ck.TensorDescriptor:
+    """A (k, row) layout that moves the runs of one phase to different banks, and does no more.
+
+    Any other bit of k then only adds to an address, so reads that differ in it share a register.
+    """
+    depth, rows = lengths
+    run, spread, k_bits = read.run_bytes // dtype.itemsize, len(read.k_bits), max(read.k_bits) + 1
+    if rows % (run << spread) or depth % (1 << k_bits):
+        return ck.make_swizzled_descriptor(lengths, dtype)
+    digits = (depth >> k_bits, *[2] * k_bits), (rows // (run << spread), *[2] * spread, run)
+    layout = ck.make_naive_tensor_descriptor_packed((*digits[0], *digits[1]))
+    pairs = [(k_bits - bit, layout.ndim - 2 - place) for place, bit in enumerate(read.k_bits)]
+    groups = range(k_bits + 1), range(k_bits + 1, layout.ndim)
+    merges = [ck.make_merge_transform(part) for part in digits]
+    return ck.transform_tensor_descriptor(_xored(layout, *pairs), merges, groups, [0, 1])
+
+
+def _by_patches(lengths: tuple[int, int], dtype: Any, waves: int) -> Route:
+    """The route that transposes an operand in registers.
+
+    A lane loads a patch: a few neighbouring rows, for each of 16 bytes' worth of k. Loads run
+    along the rows and LDS writes along k, so both are wide, and a byte permutation lies between.
+
+    LDS holds [k // vector][row][k % vector]. Reads of consecutive rows then never conflict. Writes
+    are a patch apart from lane to lane, so each run of 8 rows is swizzled by the run's number.
+    """
+    rows, depth = lengths
+    vector = math.gcd(VECTOR_BYTES // dtype.itemsize, depth)
+    patches = ck.coalesced_distribution((depth // vector, rows), dtype, waves).permuted((1, 0))
+    along_k = ck.named_distribution(hs=[{}, {"k": vector}], ys="k")
+    distribution = ck.make_embed_tile_distribution_encoding(patches.encoding, along_k.encoding)
+
+    period = math.gcd(patches.elements, rows // _LANES_PER_PHASE, _LANES_PER_PHASE)
+    row_digits = rows // (_LANES_PER_PHASE * period), period, _LANES_PER_PHASE // period, period
+    layout = ck.make_naive_tensor_descriptor_packed((depth // vector, *row_digits, vector))
+    layout = _xored(layout, (2, 4))
+    merges = ck.make_merge_transform(row_digits), ck.make_merge_transform((depth // vector, vector))
+    layout = ck.transform_tensor_descriptor(layout, merges, [(1, 2, 3, 4), (0, 5)], [0, 1])
+    return Route(ck.make_static_tile_distribution(distribution), layout)
+
+
+def _xored(layout: ck.TensorDescriptor, *pairs: tuple[int, int]) -> ck.TensorDescriptor:
+    """In each pair of dimensions, the first index is XORed into the second."""
+    others = [dim for dim in range(layout.ndim) if not any(dim in pair for pair in pairs)]
+    transforms = [ck.make_xor_transform([layout.lengths[dim] for dim in pair]) for pair in pairs]
+    transforms += [ck.make_pass_through_transform(layout.lengths[dim]) for dim in others]
+    return ck.transform_tensor_descriptor(layout, transforms, [*pairs, *others], [*pairs, *others])

@@ -1,0 +1,128 @@
+"""Streams: one operand's tiles, from global memory through a ring of buffers in LDS.
+
+A tile takes three moves. `fetch` sets it on its way, `deposit` has it in its buffer, and `read`
+gives it to the matrix instruction. A schedule says when, and puts the barriers between.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import cktile_jit as ck
+from cktile_jit.pipelines.routes import Route
+from cktile_jit.pipelines.tables import VECTOR_BYTES
+from cktile_jit.tile.lds_copy import async_load_bytes
+from cktile_jit.tile.plan import is_contiguous
+
+_KINDS, _TRANSPOSING_READ_BYTES = ck.InstructionClass, 8
+
+
+def lies_along_k(window: ck.TileWindow) -> bool:
+    """Whether a window of (row, k) is best read along k, as it is unless only its rows adjoin."""
+    is_gathered = any(indices is not None for indices in window.gathered)
+    return is_gathered or is_contiguous(window.view, 1) or not is_contiguous(window.view, 0)
+
+
+def can_go_straight(window: ck.TileWindow, route: Route) -> bool:
+    """Whether copies to LDS move 16 bytes a lane. Narrower ones cost more than they save."""
+    in_lds = int(not route.is_transposed)
+    is_wide = async_load_bytes(window, route.distribution) == VECTOR_BYTES
+    return is_wide and route.distribution.run_length(in_lds) > 1 and lies_along_k(window) == in_lds
+
+
+@dataclass(init=False)
+class Stream:
+    """Tiles of (row, k) take `route` into `stages` buffers, which the steps use in turn.
+
+    If it is `direct`, loads go straight to LDS: `fetch` then needs the buffer to be free, and the
+    tile is there after `async_load_wait`. Otherwise one tile waits in registers until `deposit`,
+    and `prepare(tile, window)` may change it on the way. `lds` may come from `share_lds`.
+    """
+
+    #: The tile in registers, and where it came from.
+    tile: ck.DistributedTensor | None
+    source: Any
+
+    def __init__(
+        self,
+        route: Route,
+        dtype: Any,
+        stages: int,
+        *,
+        direct: bool = False,
+        prepare: Callable[[Any, ck.TileWindow], Any] | None = None,
+        lds: ck.TensorView | None = None,
+    ) -> None:
+        if direct and prepare:
+            raise ck.TileError("a direct stream's tiles pass no registers, so it has no `prepare`")
+        self.route, self.dtype, self.stages = route, dtype, stages
+        self.direct, self.prepare = direct, prepare
+        self.lds = (lds or share_lds(stages, [route], dtype)[0]).view(dtype)
+        self.tile = self.source = None
+
+    def buffer(self, step: Any) -> ck.TensorView:
+        """The buffer of a step's tile, as (row, k)."""
+        view = _laid_out(self.lds[step % self.stages], self.route.layout)
+        return view.T if self.route.is_transposed else view
+
+    def fetch(self, step: Any, window: ck.TileWindow) -> None:
+        """Start to load a step's tile."""
+        if self.direct:
+            ck.async_load_tile(self.buffer(step), window, self.route.distribution)
+            return
+        self.tile = ck.load_tile(window, self.route.distribution)
+        self.source = window if self.prepare else None
+
+    def deposit(self, step: Any) -> None:
+        """Write the tile that waits in registers, if any, to the buffer of `step`."""
+        if self.tile is not None:
+            tile = self.prepare(self.tile, self.source) if self.prepare else self.tile
+            ck.store_tile(self.buffer(step), tile.astype(self.dtype))
+
+    def read(self, step: Any, distribution: ck.Distribution, k: int = 0, row: int = 0) -> Any:
+        """The part of a step's tile that starts at (row, k), with the lengths of `distribution`."""
+        (rows, depth), buffer = distribution.lengths, self.buffer(step)
+        across, along = slice(row, row + rows), slice(k, k + depth)
+        if self.route.is_transposed:
+            return ck.load_tile_transpose(buffer.T[along, across], distribution)
+        return ck.load_tile(buffer[across, along], distribution)
+
+    def reading(self, distribution: ck.Distribution) -> list[ck.InstructionClass]:
+        """The instructions of one `read`, for `interleave`."""
+        width = _TRANSPOSING_READ_BYTES if self.route.is_transposed else VECTOR_BYTES
+        return [_KINDS.DS_READ] * ck.ceil_div(distribution.elements * self.dtype.itemsize, width)
+
+    def filling(self, window: ck.TileWindow) -> list[ck.InstructionClass]:
+        """The accesses of a `deposit` and a `fetch` from such a window."""
+        distribution = self.route.distribution
+        writes = ck.ceil_div(distribution.elements * self.dtype.itemsize, VECTOR_BYTES)
+        loads = ck.load_store_traits(window, distribution).access_count
+        return [_KINDS.DS_WRITE] * (0 if self.direct else writes) + [_KINDS.VMEM_READ] * loads
+
+
+def share_lds(stages: int, routes: Sequence[Route], dtype: Any) -> list[ck.TensorView]:
+    """LDS for streams that are used together. Each stage holds a tile of one after the other's.
+
+    One scalar then picks the stage for all, and accesses a constant apart share a register.
+    """
+    ends = list(accumulate(route.layout.element_space_size for route in routes))
+    lds, kept = ck.make_lds_view((stages, ends[-1]), dtype), ck.make_pass_through_transform(stages)
+    parts = (ck.make_slice_transform(ends[-1], *span) for span in pairwise([0, *ends]))
+    return [ck.transform_tensor_view(lds, [kept, part], [0, 1], [0, 1]) for part in parts]
+
+
+def close_streams(*streams: Stream) -> None:
+    """Wait for the loads that ran ahead and for every wave, and free the LDS."""
+    ck.release_lds(*(stream.lds for stream in streams))
+
+
+def _laid_out(memory: ck.TensorView, layout: ck.TensorDescriptor) -> ck.TensorView:
+    """A 1-D view, seen through a layout."""
+    digits = ck.make_embed_transform(layout.base_lengths, layout.base_strides)
+    view = ck.transform_tensor_view(memory, [digits], [0], [range(len(layout.base_lengths))])
+    for stage in layout.stages:
+        view = ck.transform_tensor_view(view, *zip(*stage.steps, strict=True))
+    return view
