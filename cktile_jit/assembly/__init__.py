@@ -4,6 +4,7 @@ reader     text to instructions, for AMDGPU and PTX
 kinds      sorts instructions, and knows the work that one does
 operands   the registers that an AMDGPU instruction reads and writes
 flow       the control-flow graph, and facts carried round it
+loops      the loops in that graph
 rules      what is checked, in words, with sources
 families   each family's counters and wait states
 legible    what the searches would misread

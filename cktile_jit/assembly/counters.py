@@ -34,6 +34,23 @@ def find_missing_waits(code: Code, family: Family) -> Iterable[Finding]:
     return search.found.values()
 
 
+def limits_of(wait: Operation, family: Family) -> list[tuple[int, int]]:
+    """The queues that a wait ends accesses of, each with how many it leaves."""
+    text = " ".join(wait.operands)
+    counts = {name: int(count, 0) for name, count in _COUNT.findall(text)}
+    if not counts:
+        number = int(text.split()[-1], 0)
+        for name, fields in family.waits[wait.name].items():
+            counts[name] = 0
+            for shift, width in reversed(fields):
+                counts[name] = counts[name] << width | number >> shift & (1 << width) - 1
+    return [
+        (index, counts[queue.counter])
+        for index, queue in enumerate(family.queues)
+        if queue.counter in counts and (queue.ordered or not counts[queue.counter])
+    ]
+
+
 def _merge(known: Ages, arriving: Ages) -> Ages:
     return tuple(
         mine | {at: age for at, age in theirs.items() if age < mine.get(at, _OLDEST)}
@@ -50,7 +67,7 @@ class _Search:
             for name in code.names(queue.members):
                 self.joins.setdefault(name, []).append(number)
         self.waits = {
-            at: self._limits(code.operations[at])
+            at: limits_of(code.operations[at], family)
             for at in code.find(f"({'|'.join(family.waits)})$")
         }
         # A function waits for everything on its way in and out.
@@ -58,22 +75,6 @@ class _Search:
         self.waits |= dict.fromkeys(code.find("s_swappc"), everything)
         self.promises = self._promises()
         self.events = {*self.waits, *self.promises}
-
-    def _limits(self, wait: Operation) -> list[tuple[int, int]]:
-        """The queues that a wait ends accesses of, each with how many it leaves."""
-        text = " ".join(wait.operands)
-        counts = {name: int(count, 0) for name, count in _COUNT.findall(text)}
-        if not counts:
-            number = int(text.split()[-1], 0)
-            for name, fields in self.family.waits[wait.name].items():
-                counts[name] = 0
-                for shift, width in reversed(fields):
-                    counts[name] = counts[name] << width | number >> shift & (1 << width) - 1
-        return [
-            (index, counts[queue.counter])
-            for index, queue in enumerate(self.family.queues)
-            if queue.counter in counts and (queue.ordered or not counts[queue.counter])
-        ]
 
     def _promises(self) -> dict[int, re.Pattern[str]]:
         """What each barrier or release must finish. One with no note may count its own reads."""

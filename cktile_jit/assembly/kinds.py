@@ -10,6 +10,8 @@ from cktile_jit.targets import AMDGCN, NVPTX
 MATRIX = "matrix"
 LDS_KINDS = ("LDS read", "LDS write", "load to LDS")
 GLOBAL_KINDS = ("global load", "load to LDS", "global store", "atomic")
+#: The instructions by which an AMD wave arrives at its block's barrier.
+ARRIVALS = ("s_barrier", "s_barrier_signal", "s_barrier_signal_isfirst")
 
 #: The first pattern that matches the start of an instruction gives its kind.
 _KINDS = {
