@@ -38,7 +38,7 @@ def draw(
     read: Distribution | Encoding | None = None,
     write: Distribution | Encoding | None = None,
 ) -> Picture:
-    """A picture of a distribution, of a matrix instruction's operands, or of an LDS layout.
+    """A picture of a distribution, of a matrix instruction's operands, an LDS layout or a timing.
 
     `region`, such as `numpy.s_[16:32, :8]`, shows one part element by element. `target` or
     `warp_size` says where waves end. An LDS layout is a view, or a descriptor with its `dtype`;
@@ -46,6 +46,11 @@ def draw(
     """
     gpu = current_target() if target is None else get_target(target)
     heading = [] if title is None else [str(title)]
+    if callable(getattr(thing, "timeline", None)):
+        if any(option is not None for option in (region, target, warp_size, dtype, read, write)):
+            raise TileError("a timing's picture takes only a title; `.timeline(...)` has options")
+        picture = thing.timeline()
+        return replace(picture, heading=(*heading, *picture.heading))
     descriptor = getattr(thing, "descriptor", thing)
     if isinstance(descriptor, TensorDescriptor):
         dtype = getattr(thing, "dtype", None) if dtype is None else dtype
@@ -73,7 +78,7 @@ def draw(
     if not isinstance(layout, Distribution | Encoding):
         raise TileError(
             f"cannot draw {thing!r}; draw a distribution, an encoding, a block shape, a tile, a "
-            "matrix instruction, a WaveWiseMma, an LDS view or a descriptor"
+            "matrix instruction, a WaveWiseMma, an LDS view, a descriptor or a report's timing"
         )
     distribution = as_distribution(layout)
     panels = _owners(distribution, warp_size).panels("", _ranges(region, distribution.lengths))

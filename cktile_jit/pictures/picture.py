@@ -11,6 +11,7 @@ from cktile_jit.layout.arguments import as_int
 from cktile_jit.pictures.panel import Panel
 from cktile_jit.pictures.svg import render_svg
 from cktile_jit.pictures.text import render_text
+from cktile_jit.pictures.timeline import Timeline
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,7 +20,7 @@ class Picture:
 
     #: A title, then notes on the whole picture.
     heading: tuple[str, ...]
-    panels: tuple[Panel, ...]
+    panels: tuple[Panel | Timeline, ...]
 
     def text(self, width: int = 100, color: bool = False) -> str:
         """Tables at most `width` characters wide, with ANSI colours if asked."""

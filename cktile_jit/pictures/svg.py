@@ -8,12 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cktile_jit.pictures.panel import Cell, Panel, printable
+from cktile_jit.pictures.timeline import Timeline
 
 # In pixels. Monospaced glyphs are a little over 0.6 of the font's size wide.
 _FONT, _GLYPH, _LINE, _PADDING = 11, 7, 14, 4
 _MARGIN, _GAP = 12, 24
 _PAGE_WIDTH = 1100
 _MIN_TEXT_COLUMNS = 44
+_TRACK_WIDTH = 800
 
 _FONTS = "Menlo,Consolas,'DejaVu Sans Mono',monospace"
 
@@ -24,9 +26,9 @@ class _Box(NamedTuple):
     markup: str
 
 
-def render_svg(heading: Sequence[str], panels: Sequence[Panel]) -> str:
+def render_svg(heading: Sequence[str], panels: Sequence[Panel | Timeline]) -> str:
     """The heading on top, then the panels from left to right, on as many shelves as they need."""
-    boxes = [_panel(panel) for panel in panels]
+    boxes = [_timeline(each) if isinstance(each, Timeline) else _panel(each) for each in panels]
     placed, x, y, bottom, right = [], _MARGIN, _MARGIN, _MARGIN, 0
     for box in boxes:
         if x > _MARGIN and x + box.width > _PAGE_WIDTH:
@@ -65,6 +67,37 @@ def _caption(paragraphs: Sequence[str], width: int) -> _Box:
     return _Box(
         max((len(line) for line, _ in lines), default=0) * _GLYPH, len(lines) * _LINE, markup
     )
+
+
+def _timeline(timeline: Timeline) -> _Box:
+    left = max(len(track.label) for track in timeline.tracks) * _GLYPH + _PADDING
+    width, scale = left + _TRACK_WIDTH, _TRACK_WIDTH / timeline.length
+    caption = _caption([timeline.title], width)
+    top = caption.height + _LINE + 2 * _PADDING
+    bottom = top + len(timeline.tracks) * (_LINE + 2)
+    markup = [caption.markup]
+    for tick in timeline.ticks():
+        x = left + round(tick * scale)
+        markup.append(f'<path d="M{x} {top}V{bottom}" stroke="#ddd"/>')
+        markup.append(_text(x, top - _LINE, str(tick), ' text-anchor="middle" fill="#666"'))
+    for row, track in enumerate(timeline.tracks):
+        y = top + row * (_LINE + 2)
+        markup.append(_text(left - _PADDING, y, track.label, ' text-anchor="end" fill="#666"'))
+        for activity, spans in track.merged().items():
+            bars = (
+                f"M{left + a * scale:.1f} {y + _LINE // 2}h{(b - a) * scale:.1f}" for a, b in spans
+            )
+            paint = f'stroke="#{bytes(activity.colour).hex()}" stroke-width="{_LINE}"'
+            markup.append(f'<path d="{"".join(bars)}" {paint}/>')
+    x, y = left, bottom + _LINE // 2
+    for activity in timeline.activities():
+        length = _LINE + (len(activity.name) + 3) * _GLYPH
+        if x + length > width:
+            x, y = left, y + _LINE + _PADDING
+        swatch = f'width="{_LINE}" height="{_LINE}" fill="#{bytes(activity.colour).hex()}"'
+        markup += f'<rect x="{x}" y="{y}" {swatch}/>', _text(x + _LINE + _PADDING, y, activity.name)
+        x += length
+    return _Box(width, y + _LINE, "\n".join(markup))
 
 
 def _panel(panel: Panel) -> _Box:

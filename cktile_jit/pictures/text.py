@@ -5,12 +5,19 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from cktile_jit.pictures.panel import WHITE, Cell, Panel, printable
+from cktile_jit.pictures.panel import WHITE, Cell, Colour, Panel, printable
+from cktile_jit.pictures.timeline import Activity, Timeline
 
 
-def render_text(heading: Sequence[str], panels: Sequence[Panel], width: int, colour: bool) -> str:
+def render_text(
+    heading: Sequence[str], panels: Sequence[Panel | Timeline], width: int, colour: bool
+) -> str:
     blocks = ["\n".join(_wrapped(heading, width))] if heading else []
-    blocks += ["\n".join(_panel_lines(panel, width, colour)) for panel in panels]
+    for panel in panels:
+        if isinstance(panel, Timeline):
+            blocks.append("\n".join(_timeline_lines(panel, width, colour)))
+        else:
+            blocks.append("\n".join(_panel_lines(panel, width, colour)))
     return "\n\n".join(blocks)
 
 
@@ -37,13 +44,38 @@ def _panel_lines(panel: Panel, width: int, colour: bool) -> Iterator[str]:
             yield f"{label:>{margin}} |{cells}".rstrip()
 
 
+def _timeline_lines(timeline: Timeline, width: int, colour: bool) -> Iterator[str]:
+    margin = max(len(track.label) for track in timeline.tracks)
+    columns = max(width - margin - 2, 1)
+
+    def letter(activity: Activity | None) -> str:
+        return _coloured(activity.letter, activity.colour, colour) if activity else " "
+
+    yield from _wrapped([timeline.title], width)
+    scale = ""
+    for tick in timeline.ticks():
+        column = round(tick / timeline.length * columns)
+        if len(scale) <= column <= columns - len(str(tick)):
+            scale = f"{scale:<{column}}{tick} "
+    yield f"{'':{margin}}  {scale}".rstrip()
+    for track in timeline.tracks:
+        letters = map(letter, track.sampled(timeline.length, columns))
+        yield f"{track.label:>{margin}} |{''.join(letters)}".rstrip()
+    legend = (f"{each.letter} {each.name}".replace(" ", "\0") for each in timeline.activities())
+    yield from (line.replace("\0", " ") for line in textwrap.wrap("   ".join(legend), width))
+
+
 def _content(cell: Cell) -> str:
     return " ".join(cell.words)
 
 
 def _padded(cell: Cell, width: int, colour: bool) -> str:
     text = (f"[{_content(cell)}]" if cell.marked else f" {_content(cell)}").ljust(width)
-    if not colour or cell.colour == WHITE:
+    return _coloured(text, cell.colour, colour)
+
+
+def _coloured(text: str, colour: Colour, wanted: bool) -> str:
+    if not wanted or colour == WHITE:
         return text
-    red, green, blue = cell.colour
+    red, green, blue = colour
     return f"\x1b[30;48;2;{red};{green};{blue}m{text}\x1b[0m"
