@@ -30,6 +30,7 @@ nav:
       - simulator.md
       - cli.md
   - Tune:
+      - timing.md
       - tuning.md
       - performance.md
   - api.md

@@ -19,7 +19,7 @@ else:
         if isinstance(statement, ast.ImportFrom)
         for alias in statement.names
     }
-    _PACKAGES = ("intrinsics", "ops", "pipelines")
+    _PACKAGES = ("intrinsics", "ops", "pipelines", "timing")
     __all__ = sorted(_MODULES)
 
     @delaying_forks()

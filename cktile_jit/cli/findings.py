@@ -6,6 +6,8 @@ import math
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from cktile_jit.cli.status import FAILED, OK
@@ -95,12 +97,12 @@ class Findings:
         }
 
     def _kernel_dict(self, kernel: CompiledKernel, launches: list[Launch]) -> dict[str, Any]:
-        options = self.options
+        options, report = self.options, cache(_shown(launches).report)
         return {
             "name": kernel.name,
             "target": kernel.target.name,
-            "report": kernel.report().as_dict() if options.report else None,
-            "listing": kernel.report().listing() if options.asm else None,
+            "report": report().as_dict() if options.report else None,
+            "listing": report().listing() if options.asm else None,
             "launches": [
                 {
                     "grid": each.grid,
@@ -115,19 +117,28 @@ class Findings:
 
     def _sections(self) -> Iterator[str]:
         options = self.options
-        for kernel, launches in self._launches.items():
+        for launches in self._launches.values():
+            shown = _shown(launches)
             if options.report:
-                yield str(kernel.report())
+                yield str(shown.report())
+            if options.timeline and (timing := shown.report().timing):
+                yield f"{timing}\n\n{replace(timing.timeline(), heading=())}"
             if options.asm:
-                yield kernel.report().listing()
+                yield shown.report().listing()
             if options.profile and (run := [each for each in launches if each.profile]):
-                shown = max(run, key=lambda n: (n.lds_conflict_cycles, math.prod(n.grid)))
                 which = f"Of {len(run)} launches, the one with most conflicts, then most blocks"
                 yield f"{which}:\n" * (len(run) > 1) + str(shown.profile)
             if grids := Counter(each.grid for each in launches if not each.profile):
                 yield "\n".join(f"{_launches(n)} on the grid {grid}" for grid, n in grids.items())
         if self._verdict:
             yield self._verdict
+
+
+def _shown(launches: list[Launch]) -> Launch:
+    """The one with most bank conflicts, and then most blocks."""
+    return max(
+        launches, key=lambda n: (n.lds_conflict_cycles if n.profile else -1, math.prod(n.grid))
+    )
 
 
 def _targets(launches: list[Launch]) -> str:

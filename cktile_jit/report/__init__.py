@@ -1,4 +1,4 @@
-"""What a compiled kernel occupies and what its code consists of. All are counts, none is a time.
+"""What a compiled kernel occupies and what its code consists of, with the timing model's view.
 
 mix         what the hot loop consists of
 occupancy   how many blocks fit on a compute unit

@@ -9,17 +9,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from itertools import groupby
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cktile_jit.assembly import Hazard
 from cktile_jit.assembly.kinds import MATRIX
 from cktile_jit.assembly.reader import Instruction, read_assembly
 from cktile_jit.backends.toolchain import Resources
 from cktile_jit.errors import Location
-from cktile_jit.module import Fallback, StagedKernel
+from cktile_jit.module import Fallback, Site, StagedKernel
 from cktile_jit.report.mix import Mix, hot_loop
 from cktile_jit.report.occupancy import Occupancy, occupancy
 from cktile_jit.targets import AMDGCN, NVPTX
+from cktile_jit.timing.counts import counted_in
+from cktile_jit.timing.kernel import KernelModel
+from cktile_jit.timing.launch import LaunchTiming, time_launch
+from cktile_jit.timing.loop import LoopTiming, describe_idle
+
+if TYPE_CHECKING:
+    from cktile_jit.sim import Profile
 
 #: The version of `as_dict`. Keys may be added under the same number, but none changes or goes.
 FORMAT = 1
@@ -45,10 +52,10 @@ class Compiled(Protocol):
 
 
 class Report:
-    """A kernel's resources and instructions. `print` it, or use `as_dict` or `to_json`."""
+    """A kernel's resources, instructions and timing. `print` it, or use `as_dict` or `to_json`."""
 
-    def __init__(self, compiled: Compiled) -> None:
-        self._compiled, self._staged = compiled, compiled.staged
+    def __init__(self, compiled: Compiled, profile: Profile | None = None) -> None:
+        self._compiled, self._staged, self._profile = compiled, compiled.staged, profile
         self._instructions = read_assembly(compiled.asm, self._staged.target).instructions
         self.resources = compiled.resources
 
@@ -61,6 +68,27 @@ class Report:
     def hot_loop(self) -> Mix:
         """The loop with the most matrix work, or else the longest, or else the whole kernel."""
         return hot_loop(self._instructions, self._staged.target)
+
+    @cached_property
+    def timing(self) -> LoopTiming | None:
+        """The hot loop on a modelled compute unit. None for PTX, which is not yet machine code."""
+        if self._staged.target.triple != AMDGCN:
+            return None
+        model, profile = self._model, self._profile
+        counted = counted_in([profile], model.code, self._site) if profile else None
+        return LoopTiming(
+            model, self.occupancy.blocks, counted, lambda at: self._where(self._located[at])
+        )
+
+    def launch_timing(self, blocks: int, samples: Sequence[Profile], nbytes: int) -> LaunchTiming:
+        """Of `blocks` blocks on arrays of `nbytes`. The `samples` have run some of them."""
+        return time_launch(self._model, self.occupancy.blocks, blocks, samples, nbytes)
+
+    @cached_property
+    def _model(self) -> KernelModel:
+        target = self._staged.target
+        waves = -(-self._staged.block_size // target.wave_size)
+        return KernelModel(self._compiled.asm, target, waves)
 
     @property
     def matrix_instructions(self) -> dict[str, int]:
@@ -97,6 +125,10 @@ class Report:
         """Line directives are generated on request, which takes a second compile."""
         return read_assembly(self._compiled.asm_with_sites, self._staged.target).instructions
 
+    def _site(self, at: int) -> Site | None:
+        site = self._located[at].site
+        return None if site is None else self._staged.sites[site]
+
     def _where(self, instruction: Instruction) -> tuple[Location, ...]:
         return () if instruction.site is None else self._staged.sites[instruction.site].where
 
@@ -113,6 +145,7 @@ class Report:
             "occupancy": {**asdict(self.occupancy), "limited_by": [*self.occupancy.limited_by]},
             "matrix_instructions": self.matrix_instructions,
             "hot_loop": {"instructions": mix.instructions, **asdict(mix)},
+            "timing": self.timing and self.timing.as_dict(),
             "fallbacks": [
                 {"reason": reason, "where": [location._asdict() for location in where]}
                 for reason, where in self.fallbacks
@@ -159,6 +192,9 @@ class Report:
             f"{mix.instructions} {'PTX ' * (target.triple == NVPTX)}instructions: "
             + ", ".join(counts),
         )
+        if timing := self.timing:
+            yield "timing", timing.summary
+            yield "idle", describe_idle(timing.idle)
         for reason, where in self.fallbacks:
             yield "fallback", f"{_chain(where)}: {reason}" if where else reason
         if target.triple == AMDGCN and not self.hazards:

@@ -76,6 +76,10 @@ class Array(NamedTuple):
                 high += stride * (length - 1)
         return low, high
 
+    def layout(self) -> Array:
+        """The same, without a hold on the memory or its library."""
+        return self._replace(stream=None, library=_NO_LIBRARY, owner=None)
+
 
 class Library:
     """How to read and make one library's arrays."""

@@ -30,7 +30,7 @@ from cktile_jit.targets import AMDGCN, NVPTX
 
 if TYPE_CHECKING:
     from cktile_jit.report import Report
-    from cktile_jit.sim import Simulator
+    from cktile_jit.sim import Profile, Simulator
 
 #: With every register in use, NVIDIA's assembler parks a word or two in memory while a loop runs.
 #: Attention's fastest tiles on an H100 do that.
@@ -157,11 +157,18 @@ class CompiledKernel(Program):
         return self.resources.spills
 
     @delaying_forks()
-    def report(self) -> Report:
-        """Registers, occupancy, the hot loop, the fallbacks taken, and annotated assembly."""
+    def report(self, profile: Profile | None = None) -> Report:
+        """Registers, occupancy, the hot loop and its timing, fallbacks, and annotated assembly.
+
+        The `profile` of a simulated launch gives the timing its bank conflicts and cache lines.
+        """
         from cktile_jit.report import Report
 
-        return Report(self)
+        if profile is not None and getattr(profile, "staged", None) is not self.staged:
+            raise TileError(
+                f"{profile!r} is not the profile of a launch of {self!r}; use `launch.report()`"
+            )
+        return Report(self, profile)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `path`.json and the code object beside it, for `load_kernel`. Gives the former."""

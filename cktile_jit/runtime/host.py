@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import permutations
 from types import SimpleNamespace
@@ -19,6 +19,8 @@ from cktile_jit.signature import MAX_ACCESS_BYTES
 
 #: An array goes to a GPU with the gaps between its elements, unless they multiply its size by this.
 _SPARSE = 4
+#: A copy keeps its original's place within this many bytes, and so its cache lines' boundaries.
+_ALIGNMENT = 256
 
 
 class Region(NamedTuple):
@@ -145,6 +147,24 @@ def regions(arrays: dict[int, Array]) -> list[Region]:
         else:
             found.append(Region(low, high, [index]))
     return found
+
+
+def redirected(
+    arguments: Sequence[Argument], writes: Collection[int], allocate: Callable[[int], int]
+) -> tuple[list[Argument], list[tuple[int, int, int]]]:
+    """The arguments, with new memory for what is written; and `(to, source, nbytes)` to fill it.
+
+    Arrays that overlap move together, so that an operation in place stays one.
+    """
+    arrays = {n: a for n, a in enumerate(arguments) if isinstance(a, Array) and 0 not in a.shape}
+    working, copies = list(arguments), []
+    for low, high, members in regions(arrays):
+        if any(index in writes for index in members):
+            start = allocate(low % _ALIGNMENT + high - low) + low % _ALIGNMENT
+            copies.append((start, low, high - low))
+            for index in members:
+                working[index] = moved(arrays[index], start - low, None)
+    return working, copies
 
 
 def _is_sparse(array: Array) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import MethodType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from cktile_jit.backends.driver import Device
 from cktile_jit.errors import TileError, describe_locations
@@ -37,6 +37,9 @@ from cktile_jit.runtime.program import Program
 from cktile_jit.runtime.simulation import Launch, observers
 from cktile_jit.runtime.watches import Watches
 from cktile_jit.targets import Target
+
+if TYPE_CHECKING:
+    from cktile_jit.sim import Profile
 
 #: Plans are tried in turn, so only so many are kept for one set of JIT-time values.
 _MAX_PLANS = 32
@@ -145,7 +148,7 @@ class Launcher(ABC):
         if 0 in blocks:
             return None
         if dry := current_dry_run.get():
-            _note(dry.launches, Launch(_compiled(program).build(), blocks, None))
+            _note(dry.launches, _compiled(program).build(), blocks, None, host.arguments)
             return None
 
         with host.written_back(program.writes):
@@ -220,11 +223,18 @@ def _simulate(program: CompiledKernel, grid: Grid, arguments: Sequence[Argument]
         for observe in observers:
             observe(fault)
         raise
-    _note(simulation.launches, Launch(program, grid, profile))
+    _note(simulation.launches, program, grid, profile, arguments)
 
 
-def _note(launches: list[Launch], launch: Launch) -> None:
-    launches.append(launch)
+def _note(
+    launches: list[Launch],
+    kernel: CompiledKernel,
+    grid: Grid,
+    profile: Profile | None,
+    arguments: Sequence[Argument],
+) -> None:
+    layouts = (a.layout() if isinstance(a, Array) else a for a in arguments)
+    launches.append(launch := Launch(kernel, grid, profile, tuple(layouts)))
     for observe in observers:
         observe(launch)
 

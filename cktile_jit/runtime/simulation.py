@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from cktile_jit.errors import TileError
 from cktile_jit.targets import Target, get_target, targeting
 
 if TYPE_CHECKING:
+    from cktile_jit.report import Report
+    from cktile_jit.runtime.arguments import Argument
     from cktile_jit.runtime.compiled import CompiledKernel
     from cktile_jit.sim import Profile
+    from cktile_jit.timing import LaunchTiming
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,21 @@ class Launch:
     grid: tuple[int, int, int]
     #: None in a dry run.
     profile: Profile | None
+    #: The arrays have only their layout here: their memory may be gone.
+    _arguments: tuple[Argument, ...] = field(repr=False, compare=False)
+
+    def report(self) -> Report:
+        """The kernel's, with this launch's bank conflicts and cache lines in its timing."""
+        return self.kernel.report(self.profile)
+
+    @cached_property
+    def timing(self) -> LaunchTiming:
+        """The modelled time of the whole launch. A dry run's simulates a few blocks, on zeros."""
+        from cktile_jit.runtime.sampling import footprint, sample
+
+        kernel, grid, arguments = self.kernel, self.grid, self._arguments
+        samples = [self.profile] if self.profile else sample(kernel, grid, arguments, False)
+        return kernel.report().launch_timing(math.prod(grid), samples, footprint(arguments))
 
     @property
     def lds_conflict_cycles(self) -> int:

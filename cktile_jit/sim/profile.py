@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from cktile_jit.module import Site
 from cktile_jit.sim.program import Event, Kind, Program
 from cktile_jit.sim.remedies import Remedy, Sample, find_remedy
 from cktile_jit.sim.routines.arrays import LINE_BYTES
+from cktile_jit.sim.routines.memory import Mode
 from cktile_jit.sim.worker import Worker
 
 _UNKNOWN = Location("<unknown>", 0)
@@ -56,13 +57,31 @@ class LineProfile:
             self.barriers += executions
 
 
+class Tally(NamedTuple):
+    """One instruction of the module, summed over its executions."""
+
+    #: "matrix", or "LDS read", "LDS write", "global load" or "global store".
+    kind: str
+    site: Site
+    #: Flops, or one lane's bytes.
+    amount: int
+    #: Conflict cycles, or the bytes of the cache lines touched.
+    cost: int
+
+
 class Profile:
     """The counts of one launch. `print` it for a table, or use `as_dict` or `to_json`."""
 
     def __init__(
-        self, program: Program, workers: Sequence[Worker], assembly: Callable[[], str] | None
+        self,
+        program: Program,
+        workers: Sequence[Worker],
+        blocks: int,
+        assembly: Callable[[], str] | None,
     ) -> None:
-        self._staged, self._events, self._assembly = program.staged, program.events, assembly
+        #: How many blocks ran, and how many of the simulator's own steps they took.
+        self.blocks, self.steps = blocks, sum(int(each.machine["steps"]) for each in workers)
+        self.staged, self._events, self._assembly = program.staged, program.events, assembly
         counts = [worker.counters.view(np.uint64).reshape(-1, 3) for worker in workers]
         self._counts = np.sum(counts, axis=0)
         in_lds = [n for n, event in enumerate(program.events) if event.kind is Kind.LDS]
@@ -97,11 +116,27 @@ class Profile:
                     lines[where].approximate.append(doubt)
         return [lines[where] for where in sorted(lines)]
 
+    @cached_property
+    def tallies(self) -> list[Tally]:
+        """For the timing model."""
+        found = []
+        for event, (count, _, cost) in zip(self._events, self._counts.tolist(), strict=True):
+            kind, site, _, detail = event
+            if kind is Kind.MATRIX:
+                found.append(Tally("matrix", site, count * 2 * detail.m * detail.n * detail.k, 0))
+            elif kind is Kind.LDS and detail.kind != "copy":
+                name = "LDS read" if detail.access.mode is Mode.READ else "LDS write"
+                found.append(Tally(name, site, count * detail.access.nbytes, cost))
+            elif kind is Kind.GLOBAL:
+                name = "global load" if detail.mode is Mode.READ else "global store"
+                found.append(Tally(name, site, count * detail.nbytes, cost * LINE_BYTES))
+        return found
+
     def _differences(
         self, emitted: dict[Location, set[tuple[str, int]]], assembly: str
     ) -> list[tuple[Location, str]]:
         """The back end may merge or split accesses after the module is final."""
-        lines = {str(n): _line(site) for n, site in enumerate(self._staged.sites, 1)}
+        lines = {str(n): _line(site) for n, site in enumerate(self.staged.sites, 1)}
         where, found = _UNKNOWN, []
         for number, mnemonic, verb, paired, bits in _DS_OR_LINE.findall(assembly):
             if number:
@@ -123,8 +158,8 @@ class Profile:
     @cached_property
     def remedies(self) -> list[Remedy]:
         """One for each of the user's LDS views that has conflicts."""
-        allocations = self._staged.allocations
-        room = self._staged.target.lds_bytes - self._staged.lds_bytes
+        allocations = self.staged.allocations
+        room = self.staged.target.lds_bytes - self.staged.lds_bytes
         found = [
             find_remedy(allocations[index], samples, room)
             for index, samples in self._samples.items()
@@ -138,8 +173,8 @@ class Profile:
             return {**fields.pop("where")._asdict(), **fields}
 
         return {
-            "kernel": self._staged.name,
-            "target": self._staged.target.name,
+            "kernel": self.staged.name,
+            "target": self.staged.target.name,
             "lds_conflict_cycles": self.lds_conflict_cycles,
             "approximate": self.approximate,
             "cache_line_bytes": LINE_BYTES,
@@ -151,7 +186,7 @@ class Profile:
         return json.dumps(self.as_dict(), indent=2)
 
     def __repr__(self) -> str:
-        return f"<Profile of {self._staged.name}: {self.lds_conflict_cycles} LDS conflict cycles>"
+        return f"<Profile of {self.staged.name}: {self.lds_conflict_cycles} LDS conflict cycles>"
 
     def __str__(self) -> str:
         table = [("line", "LDS", "conflicts", "global B", "touched B", "matrix", "barriers", "")]
@@ -175,9 +210,7 @@ class Profile:
         ]
         notes += dict.fromkeys(f"{remedy.where.short}: {remedy}" for remedy in self.remedies)
         total = "~" * self.approximate + f"{self.lds_conflict_cycles:,}"
-        title = (
-            f"{self._staged.name} simulated as {self._staged.target}: {total} LDS conflict cycles"
-        )
+        title = f"{self.staged.name} simulated as {self.staged.target}: {total} LDS conflict cycles"
         return "\n".join([title, *rows, *notes])
 
 

@@ -49,7 +49,19 @@ class Simulator:
         # Blocks print in order, so a kernel that prints runs them in order.
         prints = any(event.name == "print" for event in program.events)
         crew = _Crew(launch, 1 if prints else min(_cores(), launch.block_count), progress)
-        return Profile(program, crew.run(), assembly)
+        return Profile(program, crew.run(), launch.block_count, assembly)
+
+    def run_block(
+        self, grid: tuple[int, int, int], kernargs: bytes, block: int, most_steps: int
+    ) -> tuple[Profile, bool]:
+        """The counts of one block of a grid, and whether it came to its end. A fault stops it."""
+        program = self._program
+        launch = Launch(program, self._executable, grid, arguments.decode(program.staged, kernargs))
+        launch.queue[0], launch.block_count = block, block + 1
+        worker, status = Worker(launch), Status.RUNNABLE
+        while status == Status.RUNNABLE and worker.machine["steps"] < most_steps:
+            status = worker.advance(_SLICE)
+        return Profile(program, [worker], 1, None), status == Status.FINISHED
 
 
 def _cores() -> int:

@@ -77,6 +77,8 @@ class Machine(Record):
     #: The address of the first step, and the form of a word of shadow (see `claims`).
     first_step, block_shift = Field(), Field()
     waves, wave_count, wave_bytes, current_wave = Field(), Field(), Field(), Field()
+    #: How many steps its waves have taken.
+    steps = Field()
     #: Barriers divide time into epochs. Only accesses of one epoch can race.
     epoch, block_epoch = Field(), Field()
     lds, lds_bytes, cells, cell_shift = Field(), Field(), Field(), Field()

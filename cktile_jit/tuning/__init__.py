@@ -2,7 +2,7 @@
 
 kernel      the decorator, and the kernel that looks up or searches before each launch
 options     what the decorator is told
-search      one search, and its entry on disk: `building` compiles, `trying` times or counts
+search      one search, and its entry on disk: `building` compiles, `trying` scores
 bench       `do_bench`
 """
 

@@ -17,6 +17,7 @@ from cktile_jit.layout.arguments import as_int
 from cktile_jit.runtime.arguments import Argument, specialise
 from cktile_jit.runtime.arrays import Array, describe
 from cktile_jit.runtime.compiled import CompiledKernel
+from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.fingerprint import key_of
 from cktile_jit.runtime.grid import GridAndBlock, is_single, read_block, read_grid
 from cktile_jit.runtime.kernel import Kernel
@@ -225,7 +226,8 @@ class TunedKernel(Kernel):
         options, (_, device, host) = self._options, self._place(args)
         target, arguments, key = choose_target(device), host.arguments, self._key(args, given)
         specs, values = tuple(map(specialise, arguments)), map(key_of, given.values())
-        call = (key, device or target, repr(block), specs, *given, *values)
+        may_read = not current_dry_run.get()
+        call = (key, device or target, may_read, repr(block), specs, *given, *values)
         with self._searching, closing(Progress(f"tuning {self.__name__}", "steps")) as line:
             if known := self._tunings.get((self._captured(), call)):
                 return known
@@ -236,6 +238,7 @@ class TunedKernel(Kernel):
                 configs=self._configs(given),
                 stage=partial(self._stage, request, arguments, target),
                 arguments=arguments,
+                may_read=may_read,
                 target=target,
                 device=device,
                 streams=(streams or [0]) if stream is None else [stream_handle(stream), *streams],
@@ -253,9 +256,9 @@ class TunedKernel(Kernel):
         if not tuning.timed and len(tuning.trials) > 1 and not self._said_untimed:
             self._said_untimed = True
             warn(
-                f"{self.__name__} is simulated, so its autotuner timed nothing: it chose "
-                f"{describe_config(tuning.best)} by counts. `print({self.__name__}.tune(...))` "
-                "shows them"
+                f"{self.__name__} runs on no card, so its autotuner timed nothing: it chose "
+                f"{describe_config(tuning.best)} by {tuning.cost_unit}. "
+                f"`print({self.__name__}.tune(...))` shows them"
             )
 
 

@@ -14,14 +14,14 @@ Config: TypeAlias = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Trial:
-    """One configuration: dropped, timed on a GPU, or else counted."""
+    """One configuration: dropped, timed on a GPU, or else modelled."""
 
     config: Config
     #: Why it is out of the running.
     dropped: str | None = None
     #: The median.
     seconds: float | None = None
-    #: Overhead for a unit of work, in the `Tuning`'s `cost_unit`. It predicts no time.
+    #: In the `Tuning`'s `cost_unit`: the whole launch's modelled cycles, or for PTX, a count.
     cost: float | None = None
     vgprs: int | None = None
     lds_bytes: int | None = None
@@ -30,7 +30,7 @@ class Trial:
     def __str__(self) -> str:
         if self.dropped:
             return f"{'dropped':>12}  {describe_config(self.config)}: {self.dropped}"
-        score = f"{self.cost:.4g}" if self.seconds is None else f"{1e6 * self.seconds:.1f} us"
+        score = f"{self.cost:,.1f}" if self.seconds is None else f"{1e6 * self.seconds:.1f} us"
         registers = f"{self.vgprs} VGPRs, " * (self.vgprs is not None)
         return (
             f"{score:>12}  {describe_config(self.config)}  ({registers}{self.lds_bytes:,} bytes "

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cktile_jit.backends.driver import Device
 from cktile_jit.backends.toolchain import FEATURES, MID_END_LEVEL
@@ -19,13 +20,17 @@ from cktile_jit.runtime.arguments import Argument
 from cktile_jit.runtime.capture import refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.grid import Grid
-from cktile_jit.targets import Target
+from cktile_jit.runtime.sampling import footprint, sample
+from cktile_jit.targets import AMDGCN, Target
 from cktile_jit.tuning import trying
 from cktile_jit.tuning.building import build_all, describe_toolchain
 from cktile_jit.tuning.results import Config, Trial, Tuning
 
+if TYPE_CHECKING:
+    from cktile_jit.sim import Profile
+
 #: Part of every entry's name. Raise it when the entry's layout or the way of scoring changes.
-FORMAT = "autotune 1"
+FORMAT = "autotune 2"
 
 
 class Candidate(NamedTuple):
@@ -44,8 +49,10 @@ class Search:
     #: Gives a configuration's candidate, or why it has none.
     stage: Callable[[Config], Candidate | str]
     arguments: Sequence[Argument]
+    #: False in a dry run, where the arrays have only their layout.
+    may_read: bool
     target: Target
-    #: Where to time. With none, the search counts.
+    #: Where to time. With none, the search models.
     device: Device | None
     #: The stream to time on, and then those of the arrays.
     streams: Sequence[int]
@@ -111,6 +118,7 @@ class Search:
         """All that the result depends on. The staged code stands for the source and its helpers."""
         yield from (FORMAT, self._hardware, describe_toolchain(self.target))
         yield f"O{MID_END_LEVEL} {FEATURES[self.target.triple]}, {self.max_spills} spills"
+        yield "contents" if self.may_read else "zeros"
         for index, config in enumerate(self.configs):
             # A value that only shapes the grid leaves no trace in the code.
             yield re.sub(r" at 0x\w+", "", repr(config))
@@ -150,8 +158,13 @@ class Search:
 
     def _rank(self, reports: dict[int, Report]) -> dict[str, Any]:
         """The entry for the disk: the fields of each `Trial`, after its configuration's index."""
-        unit = None if self.device else trying.cost_unit([r.hot_loop for r in reports.values()])
-        scores = self._timed() if unit is None else self._counted(reports, unit)
+        if self.device:
+            unit, scores = None, self._timed()
+        elif self.target.triple == AMDGCN:
+            unit, scores = trying.MODELLED, self._modelled(reports)
+        else:
+            unit = trying.cost_unit([report.hot_loop for report in reports.values()])
+            scores = self._counted(reports, unit)
         ranked: list[tuple[float, float, int, dict[str, Any]]] = []
         for score, (index, report) in zip(scores, reports.items(), strict=True):
             waves = report.occupancy.waves_per_simd
@@ -178,7 +191,16 @@ class Search:
             for kernel, grid in self.running.values():
                 yield time(kernel, grid)
 
+    def _modelled(self, reports: dict[int, Report]) -> Iterator[float]:
+        nbytes = footprint(self.arguments)
+        for index, candidate in self.running.items():
+            blocks, samples = math.prod(candidate.grid), self._samples(candidate)
+            yield blocks and reports[index].launch_timing(blocks, samples, nbytes).cycles
+
     def _counted(self, reports: dict[int, Report], unit: str) -> Iterator[float]:
-        for index, (kernel, _) in self.running.items():
-            rate = 0 if self.idle else trying.conflict_rate(kernel, self.arguments)
-            yield trying.cost(reports[index].hot_loop, unit, rate)
+        for index, candidate in self.running.items():
+            samples = self._samples(candidate) if candidate.kernel.lds_bytes else []
+            yield trying.cost(reports[index].hot_loop, unit, trying.conflict_rate(samples))
+
+    def _samples(self, candidate: Candidate) -> list[Profile]:
+        return [] if self.idle else sample(*candidate, self.arguments, self.may_read)

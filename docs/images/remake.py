@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import numpy as np
+
 import cktile_jit as ck
 
 
@@ -13,11 +15,15 @@ def pictures() -> dict[str, ck.Picture]:
         target: ck.WaveWiseMma(ck.float16, ck.float16, ck.float32, (16, 16, 16), target=target)
         for target in ("gfx942", "gfx1100")
     }
+    a = np.empty((4096, 4096), ck.bfloat16)
+    with ck.dry_run("gfx942") as run:
+        ck.ops.matmul(a, a.T, block=(256, 256, 64))
     return {
         **{
             f"operand_{target}": ck.draw(mma.a, title=f"A of a 16 x 16 x 16 product on {target}")
             for target, mma in products.items()
         },
+        "timeline": ck.draw(run.launches[0].report().timing),
         "distribution": ck.draw(copy),
         "instruction": ck.draw(mfma),
         "lds_plain": ck.draw(ck.make_padded_descriptor((16, 64), pad=0), **access),

@@ -37,7 +37,7 @@ c = np.zeros((200, 200), np.float32)
 gemm.launch(grid, a, b, c)
 assert np.array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T)
 
-# With no GPU nothing can be timed. The ranking is then by counts, and says so.
+# With no GPU nothing can be timed. The ranking is then by a model, and says so.
 tuning = gemm.tune(grid, a, b, c)
 print(tuning)
 print(f"With {tuning.best}, it matches NumPy.")

@@ -216,7 +216,8 @@ def test_a_fault_that_the_script_survives_still_fails(run, script, hidden):
 
 def test_a_dry_run_reports_what_it_does_not_run(run, script):
     racy = script(KERNEL + "launch(barrier=False); launch(barrier=False)")
-    status, text, _ = run("--dry-run", racy)
+    status, text, _ = run("--dry-run", "--timeline", racy)
+    assert "SIMD 0, in cycles" in text and "script.py:" in text
     assert status == 0 and "swap for gfx942" in text and "2 launches on the grid (1, 1, 1)" in text
     assert text.endswith("2 launches compiled for gfx942, and not run.\n")
     document, _ = run_as_json("--dry-run", racy)

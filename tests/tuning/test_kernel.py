@@ -17,17 +17,17 @@ def simulated():
         yield simulation
 
 
-def arrays(length=1024):
+def arrays(length=2**20):
     return random(length), random(length, seed=1)
 
 
 def test_a_launch_runs_the_best_once_and_says_that_nothing_was_timed(simulated):
     kernel, (x, total) = tuned(VECTORS), arrays()
     expected = total + 3 * x
-    with pytest.warns(ck.TileWarning, match="timed nothing: it chose vector=4 by counts"):
+    with pytest.warns(ck.TileWarning, match="timed nothing: it chose vector=4 by modelled cycles"):
         kernel[grid](x, total, 3)
     np.testing.assert_array_equal(total, expected)
-    assert [launch.grid for launch in simulated.launches] == [(4, 1, 1)]
+    assert [launch.grid for launch in simulated.launches] == [(4096, 1, 1)]
     tuning = kernel.tune(grid, x, total, 3)
     assert not tuning.timed
     assert [trial.seconds for trial in tuning.trials] == [None, None]
@@ -56,14 +56,14 @@ def test_a_dict_of_lists_is_every_combination_and_a_call_may_pin_a_value():
         ([], False, False),
         ("times", False, True),
         (["x", "times"], True, True),
-        (lambda named: [np.int64(len(named["x"]) > 1024)], True, False),
+        (lambda named: [np.int64(len(named["x"]) > 2**20)], True, False),
     ],
 )
 def test_the_key_says_what_is_tuned_anew(key, by_shape, by_number):
     kernel = tuned(VECTORS, key=key)
     first = kernel.tune(grid, *arrays(), 2)
     assert kernel.tune(grid, *arrays(), 2) is first
-    assert (kernel.tune(grid, *arrays(2048), 2) is not first) == by_shape
+    assert (kernel.tune(grid, *arrays(2**21), 2) is not first) == by_shape
     assert (kernel.tune(grid, *arrays(), 3) is not first) == by_number
 
 

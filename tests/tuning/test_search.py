@@ -15,7 +15,7 @@ from tests.tuning.kernels import grid, tuned
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*timed nothing")
 VECTORS = {"vector": [1, 4]}
-ARRAYS = random(1024), random(1024)
+ARRAYS = random(2**16), random(2**16)
 
 
 @pytest.fixture(autouse=True)
@@ -76,13 +76,14 @@ def test_with_none_left_every_reason_is_given():
     assert caught.value.message.count("too much LDS") == 2
 
 
-def test_bank_conflicts_count_and_the_arrays_stay_as_they_are(monkeypatch):
+@pytest.mark.parametrize("name", ["gfx1201", "sm_90"])
+def test_bank_conflicts_count_and_the_arrays_stay_as_they_are(name):
     x = random(32, 32)
-    tuning = ck.autotune({"pad": [0, 1]})(transpose).tune(1, x)
-    assert tuning.best == {"pad": 1}
+    with ck.simulate(name):
+        tuning = ck.autotune({"pad": [0, 1]})(transpose).tune(1, x)
+    assert tuning.best == {"pad": 1} and tuning.trials[1].cost > 1.05 * tuning.trials[0].cost
+    assert (tuning.cost_unit == "modelled cycles") == (name == "gfx1201")
     np.testing.assert_array_equal(x, random(32, 32))
-    monkeypatch.setattr(search.trying, "conflict_rate", lambda *_: 0)
-    assert ck.autotune({"pad": [0, 1]}, remember=False)(transpose).tune(1, x).best == {"pad": 0}
 
 
 def test_progress_rises_to_its_total():
@@ -110,7 +111,7 @@ def test_nothing_stale_is_taken_over(change, monkeypatch, tmp_path):
     elif change == "configs":
         configs = {"vector": [4, 1]}
     elif change == "key":
-        arrays = random(2048), random(2048)
+        arrays = random(2**17), random(2**17)
     elif change == "toolchain":
         monkeypatch.setattr(search, "describe_toolchain", lambda target: "another")
     elif change == "format":

@@ -59,6 +59,7 @@ def _take_turn(wave: Wave) -> Value:
         count.value += 1
     with when(step.value != 0):
         wave.step = step.value
+    wave.machine.steps += count.value
     return count.value
 
 

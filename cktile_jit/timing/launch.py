@@ -1,0 +1,72 @@
+"""The modelled time of a whole launch, by which the tuner ranks when there is no card."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+from cktile_jit.timing.cards import card_of
+from cktile_jit.timing.counts import counted_in, passes_in, traffic_in
+from cktile_jit.timing.kernel import KernelModel
+
+if TYPE_CHECKING:
+    from cktile_jit.sim import Profile
+
+#: A block that has this much more work than the mean one may outlast the rest.
+_UNEVEN = 1.1
+
+
+@dataclass(frozen=True, repr=False)
+class LaunchTiming:
+    """A launch on a typical card of its target. It serves to compare, and is no card's speed."""
+
+    card: str
+    cycles: float
+    #: Those of the busiest compute unit, and of the card's memory. The two overlap.
+    compute_cycles: float
+    memory_cycles: float
+    blocks: int
+    #: The mean unit's blocks, over the busiest one's.
+    fill: float
+    #: Of the hot loop, by the mean block.
+    passes: float
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"modelled": True, **asdict(self)}
+
+    def __repr__(self) -> str:
+        return (
+            f"modelled for {self.card}: {self.cycles:,.0f} cycles ({self.compute_cycles:,.0f} "
+            f"on the busiest unit, {self.memory_cycles:,.0f} of memory); {self.blocks:,} "
+            f"block{'s fill' if self.blocks != 1 else ' fills'} {self.fill:.0%} of the card"
+        )
+
+
+def time_launch(
+    model: KernelModel, resident: int, blocks: int, samples: Sequence[Profile], footprint: int
+) -> LaunchTiming:
+    """`resident` blocks fit on a unit. The `samples` have run some of the launch's `blocks`."""
+    card, counted = card_of(model.target), counted_in(samples, model.code)
+    lengths = [passes_in(sample, model) for sample in samples]
+    passes = statistics.mean(lengths)
+
+    @cache
+    def paces(sharing: int) -> tuple[float, float]:
+        once = model.pace(sharing, counted, whole=True).cycles
+        return once, model.pace(sharing, counted).cycles if model.has_loop else 0
+
+    def together(sharing: int, passes: float = passes) -> float:
+        once, each_pass = paces(sharing)
+        return once + max(passes - 1, 0) * each_pass
+
+    compute = card.compute_cycles(blocks, resident, together)
+    if max(lengths) > _UNEVEN * passes:
+        compute = max(compute, together(1, max(lengths)))
+    traffic = blocks * statistics.mean(traffic_in(sample) / sample.blocks for sample in samples)
+    memory = card.memory_cycles(traffic, footprint, min(blocks, card.units * resident))
+    fill = blocks / card.units / -(-blocks // card.units)
+    cycles = card.launch_cycles(compute, memory)
+    return LaunchTiming(card.name, cycles, compute, memory, blocks, fill, passes)
