@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from cktile_jit.dtypes import int64
 from cktile_jit.emit.arguments import make_arguments, parameter_type
 from cktile_jit.emit.entry import declare_kernel, finish_kernel, settle_block_size
 from cktile_jit.emit.trace import Trace, tracing
@@ -17,7 +18,7 @@ from cktile_jit.passes.fences import place_fences
 from cktile_jit.passes.graph import Graph
 from cktile_jit.passes.marks import remove_marks
 from cktile_jit.passes.waits import place_waits
-from cktile_jit.signature import ArgumentSpec, fields, index_dtype
+from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields, index_dtype
 from cktile_jit.targets import Target, targeting
 
 
@@ -27,13 +28,15 @@ def stage(
     constants: Mapping[str, Any],
     target: Target,
     block_size: int | None = None,
+    long_grid: bool = False,
 ) -> StagedKernel:
     """The module for `function` with these run-time arguments and JIT-time `constants`."""
     body = function if isinstance(function, TileFunction) else TileFunction(function)
     code = body.__wrapped__.__code__
     parameters = [parameter_type(field) for field in fields(specs)]
     kernel = declare_kernel(body.__wrapped__.__name__, parameters, target)
-    trace = Trace(kernel, target, index_dtype(specs))
+    is_large = long_grid or index_dtype(specs) == int64
+    trace = Trace(kernel, target, index_dtype(specs), None if is_large else SHORT_GRID)
     with tracing(trace), targeting(target):
         run_body(body, list(make_arguments(specs)), constants)
         graph = Graph(kernel)
@@ -60,5 +63,6 @@ def stage(
         sites=tuple(trace.sites),
         writes=found.writes,
         grid_axes=frozenset(found.grid_axes),
+        max_blocks=found.max_blocks,
         fallbacks=tuple(found.fallbacks),
     )

@@ -99,3 +99,12 @@ def integer_range(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer or boolean type."""
     size = 1 << bit_width(dtype)
     return (-size // 2, size // 2 - 1) if is_signed(dtype) else (0, size - 1)
+
+
+@cache
+def value_range(dtype: DType) -> tuple[Any, Any]:
+    """The least and the greatest finite value of any type."""
+    if not is_float(dtype):
+        return integer_range(dtype)
+    limits = ml_dtypes.finfo(dtype)
+    return float(limits.min), float(limits.max)

@@ -104,4 +104,6 @@ class StagedKernel:
     writes: Mapping[int, tuple[Location, ...]]
     #: The axes whose `block_id` the kernel reads.
     grid_axes: frozenset[int]
+    #: The longest grid that the code is right for, along its first axis. None stands for any.
+    max_blocks: int | None
     fallbacks: tuple[Fallback, ...]

@@ -11,6 +11,9 @@ from cktile_jit.dtypes import DType, int32, int64, uint64
 MAX_ACCESS_BYTES = 16
 #: Enough for the widest access to elements of one byte, and of two or more.
 MULTIPLES = (16, 8, 1)
+#: With up to this many blocks along its first axis, twice `block_id(0) * 256` fits 32 bits.
+SHORT_GRID = 1 << 22
+MAX_BLOCKS_YZ = 65535
 
 
 class ArraySpec(NamedTuple):
@@ -57,7 +60,7 @@ class Field(NamedTuple):
 
 
 def index_dtype(specs: Sequence[ArgumentSpec]) -> DType:
-    """The type of shapes, ids and weak integers: 32 bits unless an argument needs more."""
+    """The type of coordinates and offsets in views: 32 bits unless an argument needs more."""
     needs_more = (
         spec.large if isinstance(spec, ArraySpec) else spec.weak and spec.dtype == int64
         for spec in specs

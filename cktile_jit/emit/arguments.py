@@ -14,7 +14,7 @@ from cktile_jit.emit.carried import Alternatives, Carried
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, convert
+from cktile_jit.emit.values import Scalar
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space, llvm_type
 from cktile_jit.signature import ArgumentSpec, ArraySpec, Field, ScalarSpec, fields
@@ -85,8 +85,8 @@ def _scalar(spec: ScalarSpec, parameter: ir.Argument) -> Scalar:
     if not is_integer(spec.dtype):
         return scalar
     low, high = integer_range(spec.dtype)
-    scalar = scalar.but(facts=Facts(0 if spec.non_negative else low, high, spec.multiple))
-    return convert(scalar, trace.index_dtype) if spec.weak and spec.dtype != uint64 else scalar
+    last = high // spec.multiple * spec.multiple
+    return scalar.but(facts=Facts(0 if spec.non_negative else low, last, spec.multiple))
 
 
 def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument]) -> Array:
@@ -107,7 +107,7 @@ def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument])
             multiple = max(spec.alignment // spec.dtype.itemsize, 1)
             facts = Facts(-farthest if spec.backwards else 0, farthest, multiple)
         number = Scalar(value, dtype, weak=True, facts=facts, uniform=Uniform.IN_BLOCK)
-        (shape if role == "length" else strides)[axis] = convert(number, trace.index_dtype)
+        (shape if role == "length" else strides)[axis] = number
     owner = Alternatives([argument])
     return Array(
         spec.dtype, tuple(shape), tuple(strides), address, spec.backwards, spec.large, owner

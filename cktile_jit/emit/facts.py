@@ -6,10 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from cktile_jit.dtypes import DType, integer_range
+from cktile_jit.dtypes import DType, int32, int64, integer_range
 
 _ANY_POWER_OF_TWO = 1 << 62
 _HUGE = 1 << 128
+#: A count that a loop changes by at most a step in each pass would take hours to get this far.
+_ENDLESS, _STEP = 1 << 62, 1 << 32
 
 
 class Facts(NamedTuple):
@@ -39,13 +41,17 @@ class Facts(NamedTuple):
         low, high = min(self.low, other.low), max(self.high, other.high)
         return Facts(low, high, min(self.multiple, other.multiple))
 
+    def within(self, low: Any, high: Any) -> Facts:
+        """With these bounds known as well."""
+        return Facts(max(self.low, low), min(self.high, high), self.multiple)
+
     def widened(self, other: Facts) -> Facts:
         """A union that stops growing after a few steps, as a loop needs. A flag stays in 0..1."""
         low, high, multiple = self.union(other)
         if low < self.low:
-            low = 0 if low >= 0 else -math.inf
+            low = 0 if low >= 0 else -_widened_bound(-self.low, -low)
         if high > self.high:
-            high = 1 if high <= 1 else math.inf
+            high = 1 if high <= 1 else _widened_bound(self.high, high)
         return Facts(low, high, multiple)
 
     def plus(self, other: Facts) -> Facts:
@@ -65,36 +71,66 @@ class Facts(NamedTuple):
         return Facts(low, high, multiple)
 
 
+UNKNOWN = Facts()
+
+
+def _widened_bound(old: Any, new: Any) -> Any:
+    if new <= _ENDLESS // 2:
+        return _ENDLESS
+    return old if old >= _ENDLESS and new - old <= _STEP else math.inf
+
+
+def narrowest(*facts: Facts) -> DType:
+    """The type in which Python's integers with these facts are held."""
+    return int32 if all(each.fits(int32) for each in facts) else int64
+
+
 def _quotient(a: Facts, b: Facts) -> Facts:
     if b.low == b.high > 0:
         multiple = a.multiple // b.low if a.multiple % b.low == 0 else 1
         return Facts(a.low // b.low, a.high // b.low, multiple)
-    return Facts(0, a.high) if a.low >= 0 and b.low >= 0 else Facts()
+    if b.low >= 0:
+        return Facts(min(a.low, 0), max(a.high, 0))
+    return Facts(min(a.low, -a.high), max(a.high, -a.low))
 
 
 def _remainder(a: Facts, b: Facts) -> Facts:
     multiple = min(a.multiple, b.multiple)
-    if b.low < 0:
-        return Facts(multiple=multiple)
     high = max(b.high - 1, 0) // multiple * multiple
+    if b.low < 0:
+        return Facts(b.low + 1, high, multiple)
     return Facts(0, min(high, a.high) if a.low >= 0 else high, multiple)
 
 
 def _masked(a: Facts, b: Facts) -> Facts:
     multiple = max(a.multiple, b.multiple)
     highs = [side.high for side in (a, b) if side.low >= 0]
-    return Facts(0, min(highs), multiple) if highs else Facts(multiple=multiple)
+    return Facts(0, min(highs), multiple) if highs else _bits_of_either(a, b)
 
 
 def _bits_of_either(a: Facts, b: Facts) -> Facts:
     multiple = min(a.multiple, b.multiple)
-    if a.low < 0 or b.low < 0:
-        return Facts(multiple=multiple)
-    return Facts(0, ((1 << max(a.high, b.high).bit_length()) - 1) // multiple * multiple, multiple)
+    reach = 1 << max(a.high, b.high, ~a.low, ~b.low).bit_length()
+    return Facts(
+        -reach if min(a.low, b.low) < 0 else 0, (reach - 1) // multiple * multiple, multiple
+    )
 
 
-def _shifted(rule: Callable[[Facts, Facts], Facts]) -> Callable[[Facts, Facts], Facts]:
-    return lambda a, b: rule(a, Facts.of(1 << b.low)) if 0 <= b.low == b.high < 64 else Facts()
+def _shifted_left(a: Facts, b: Facts) -> Facts:
+    if b.low < 0 or b.high >= 64:
+        return Facts()
+    return a.times(Facts(1 << b.low, 1 << b.high, 1 << b.low))
+
+
+def _shifted_right(a: Facts, b: Facts) -> Facts:
+    return _quotient(a, Facts.of(1 << b.low) if 0 <= b.low == b.high < 64 else Facts(1))
+
+
+def _power(a: Facts, b: Facts) -> Facts:
+    if b.low < 0 or b.high >= 64:
+        return Facts()
+    greatest = max(-a.low, a.high, 1) ** b.high
+    return Facts(-greatest if a.low < 0 else 0, greatest)
 
 
 def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[[Facts, Facts], Facts]:
@@ -115,8 +151,10 @@ _EXACT: dict[str, Callable[..., Facts]] = {
     "bitwise_and": _masked,
     "bitwise_or": _bits_of_either,
     "bitwise_xor": _bits_of_either,
-    "left_shift": _shifted(Facts.times),
-    "right_shift": _shifted(_quotient),
+    "invert": lambda a: Facts(~a.high, ~a.low),
+    "left_shift": _shifted_left,
+    "right_shift": _shifted_right,
+    "power": _power,
     "minimum": _extreme(min),
     "maximum": _extreme(max),
     "absolute": lambda a: Facts(0, max(-a.low, a.high), a.multiple),
@@ -130,3 +168,22 @@ def result_facts(operation: str, dtype: DType, operands: list[Facts]) -> Facts:
     if operation in _EXACT:
         return _EXACT[operation](*(facts.in_type(dtype) for facts in operands))
     return Facts()
+
+
+#: If a comparison holds, how far its first side is at most above, and at most below, the other.
+_MARGINS = {
+    "less": (-1, math.inf),
+    "less_equal": (0, math.inf),
+    "greater": (math.inf, -1),
+    "greater_equal": (math.inf, 0),
+    "equal": (0, 0),
+    "not_equal": (math.inf, math.inf),
+}
+_OPPOSITES = {"less": "greater_equal", "greater": "less_equal", "equal": "not_equal"}
+_OPPOSITES |= {b: a for a, b in _OPPOSITES.items()}
+
+
+def bounds_implied(comparison: str, outcome: bool, a: Facts, b: Facts) -> tuple[Facts, Facts]:
+    """What is known of both sides of a comparison that came out so."""
+    above, below = _MARGINS[comparison if outcome else _OPPOSITES[comparison]]
+    return a.within(b.low - below, b.high + above), b.within(a.low - above, a.high + below)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cktile_jit.dtypes import DType, bool_, float32, float64, int64, integer_range, is_float
+from cktile_jit.dtypes import DType, bool_, float32, float64, int32, int64, integer_range, is_float
 from cktile_jit.emit.promotion import PREDICATES, kind_of_number, promote
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic, casts
@@ -20,7 +20,8 @@ def folded(operation: str, *operands: Any) -> Any:
         raise TileError(f"`{operation}` takes {arity} operands, not {len(operands)}")
     conditions = [np.bool_(operands[0])] if operation == "where" else []
     operands = operands[len(conditions) :]
-    dtype, weak = promote(operation, tuple(map(kind_of_number, operands)), int64)
+    dtype, weak = promote(operation, tuple(map(kind_of_number, operands)))
+    dtype = int64 if weak and dtype == int32 else dtype
     if weak:  # The bare instructions have no float64.
         operation = operation.removeprefix("fast_")
     result = interpret(

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
 
-from cktile_jit.dtypes import is_signed, uint64
+from cktile_jit.dtypes import DType, float32, is_float, is_integer, is_signed, uint64, value_range
+from cktile_jit.emit.facts import Facts
+from cktile_jit.emit.hooks import require
 from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.errors import TileError
@@ -34,6 +36,8 @@ def apply(operation: str, *operands: Any) -> Any:
         and (exact := _compare_mixed_signs(operation, *operands)) is not None
     ):
         return exact
+    if operation in _ROUNDED and (exact := _past_a_narrow_float(operation, *operands)) is not None:
+        return exact
     leader: Any = Operand
     for operand in operands:
         if isinstance(operand, Operand) and operand._rank > leader._rank:
@@ -55,6 +59,49 @@ def _compare_mixed_signs(operation: str, a: Any, b: Any) -> Any:
             as_unsigned = apply(operation, *(unsigned, signed.astype(uint64))[::order])
             return apply("where", signed < 0, if_negative, as_unsigned)
     return None
+
+
+_ROUNDED = COMPARISONS | {"add", "subtract", "multiply", "divide", "floor_divide", "remainder"}
+
+
+def _past_a_narrow_float(operation: str, a: Any, b: Any) -> Any:
+    """A length that float16 cannot hold would be infinite in it, so the two meet in float32."""
+    for narrow, integer, order in ((a, b, 1), (b, a, -1)):
+        dtype = getattr(narrow, "dtype", float32)
+        if dtype.itemsize >= 4 or not is_float(dtype) or _surely_holds(dtype, integer):
+            continue
+        if isinstance(integer, Operand):
+            # One that fits is rounded first, as it is in NumPy and as a constant.
+            wide = integer.astype(float32)
+            rounded = wide.astype(dtype).astype(float32)
+            integer = apply("where", abs(wide) <= value_range(dtype)[1], rounded, wide)
+        result = apply(operation, *(narrow.astype(float32), integer)[::order])
+        return result if operation in COMPARISONS else result.astype(dtype)
+    return None
+
+
+def _surely_holds(dtype: DType, value: Any) -> bool:
+    """False only for an integer of Python's that may be out of the type's range."""
+    if type(value) is int:
+        facts = Facts.of(value)
+    elif isinstance(value, Operand) and value.weak and is_integer(value.dtype):
+        facts = value._facts_here().in_type(value.dtype)
+    else:
+        return True
+    least, greatest = value_range(dtype)
+    return bool(least <= facts.low and facts.high <= greatest)
+
+
+def require_that_it_fits(value: Operand, dtype: DType) -> None:
+    """NumPy raises where an integer of Python's must take a type that cannot hold it."""
+    if (is_integer(dtype) or is_float(dtype)) and not _surely_holds(dtype, value):
+        least, greatest = map(int, value_range(dtype))
+        low, high = value_range(value.dtype)
+        require(
+            (value >= max(least, low)) & (value <= min(greatest, high)),
+            (value, ""),
+            f" does not fit {dtype}; use a wider type, or `astype` if it is meant to be cut",
+        )
 
 
 _DERIVED: dict[str, Callable[..., Any]] = {
@@ -79,6 +126,16 @@ class Operand:
 
     __slots__ = ()
     _rank: ClassVar[int] = -1
+
+    if TYPE_CHECKING:
+        dtype: Any
+        weak: Any
+
+        def astype(self, dtype: Any) -> Any: ...
+
+        def _facts_here(self) -> Facts: ...
+
+        def _elements(self) -> Sequence[Any]: ...
 
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Any:

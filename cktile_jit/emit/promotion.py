@@ -1,9 +1,13 @@
-"""The type in which an operation is done. The rules are NumPy 2's: Python's scalars are weak."""
+"""The type in which an operation is done. The rules are NumPy 2's: Python's scalars are weak.
+
+Python's integers are exact within 64 bits, and are held in 32 where their facts allow it. NumPy
+raises if one does not fit the type that it meets. A GPU cannot, so the result is Python's.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,8 +23,10 @@ from cktile_jit.dtypes import (
     integer_range,
     is_float,
     is_integer,
+    uint32,
     uint64,
 )
+from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest, result_facts
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
 
@@ -33,6 +39,7 @@ COMPARISONS = _names("equal not_equal less less_equal greater greater_equal")
 PREDICATES = frozenset(name for name, operation in OPERATIONS.items() if operation.tests)
 _NEED_FLOATS = frozenset(name for name, operation in OPERATIONS.items() if operation.kinds == "f")
 _LOGICAL = _names("bitwise_and bitwise_or bitwise_xor invert where minimum maximum") | COMPARISONS
+_SHIFTS = _names("left_shift right_shift")
 
 
 class Kind(NamedTuple):
@@ -84,8 +91,8 @@ def _common(dtypes: Sequence[DType]) -> DType:
 
 
 @cache
-def promote(operation: str, kinds: tuple[Kind, ...], index_dtype: DType) -> Kind:
-    """The type that the operands are converted to."""
+def promote(operation: str, kinds: tuple[Kind, ...]) -> Kind:
+    """The type that NumPy converts the operands to."""
     strong = [kind.dtype for kind in kinds if not kind.weak]
     weak = [kind.dtype for kind in kinds if kind.weak]
     dtype = _common(strong) if strong else bool_
@@ -95,8 +102,62 @@ def promote(operation: str, kinds: tuple[Kind, ...], index_dtype: DType) -> Kind
     elif operation in COMPARISONS and is_integer(dtype) and is_integer(weak_dtype):
         # An index that does not fit the other side must not wrap before it is compared.
         dtype = dtype if dtype == uint64 else _common([dtype, weak_dtype])
-    if not strong and operation not in _LOGICAL and dtype in (bool_, int32):
-        dtype = index_dtype
+    if not strong and operation not in _LOGICAL and dtype == bool_:
+        dtype = int32
     if operation in _NEED_FLOATS and not is_float(dtype):
         dtype = float64 if operation == "divide" or not strong else _common([dtype, np.dtype("f2")])
     return Kind(dtype, not strong)
+
+
+class Known(NamedTuple):
+    """All that an operand's type depends on."""
+
+    kind: Kind
+    facts: Facts
+    run_time: bool
+
+
+class Typing(NamedTuple):
+    """The type that the operands are converted to, and that of a result that is no boolean."""
+
+    work: DType
+    kind: Kind
+    facts: Facts = UNKNOWN
+
+
+def gives_way(dtype: DType) -> bool:
+    """Whether a run-time integer of Python's outgrows this type. Hashes need uint32 to wrap."""
+    return dtype.itemsize < 4 or (dtype.itemsize == 4 and dtype != uint32)
+
+
+@lru_cache(maxsize=4096)
+def typing(operation: str, operands: tuple[Known, ...]) -> Typing:
+    kind = promote(operation, tuple(x.kind for x in operands))
+    if not is_integer(kind.dtype):
+        return Typing(kind.dtype, kind)
+    condition = [Facts(0, 1)] if operation == "where" else []
+    facts = [x.facts.in_type(x.kind.dtype) for x in operands]
+    if not _is_exact(operation, operands, kind):
+        pairs = zip(operands, facts, strict=True)
+        facts = [x.facts if x.kind.dtype == kind.dtype else f.in_type(kind.dtype) for x, f in pairs]
+        return Typing(kind.dtype, kind, result_facts(operation, kind.dtype, condition + facts))
+    if operation in PREDICATES:
+        return Typing(narrowest(*facts), kind)
+    result = result_facts(operation, int64, condition + facts).in_type(int64)
+    if kind.weak or not result.fits(kind.dtype):
+        kind = Kind(narrowest(result), True)
+    fits = not kind.weak and all(each.fits(kind.dtype) for each in facts)
+    return Typing(kind.dtype if fits else narrowest(result, *facts), kind, result)
+
+
+def _is_exact(operation: str, operands: tuple[Known, ...], kind: Kind) -> bool:
+    """Whether the result is Python's, and not NumPy's."""
+    if kind.dtype == uint64 or any(x.kind.dtype == uint64 for x in operands):
+        return False
+    if kind.weak or (operation in PREDICATES and any(x.kind.weak for x in operands)):
+        return True
+    # A shift's count is no number that the shifted one meets.
+    numbers = operands[:1] if operation in _SHIFTS else operands
+    return gives_way(kind.dtype) and any(
+        x.run_time and x.kind.weak and is_integer(x.kind.dtype) for x in numbers
+    )

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.dtypes import DType, bit_width, is_integer
+from cktile_jit.emit.facts import UNKNOWN, Facts
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import Scalar, Vector, in_registers
+from cktile_jit.emit.values import Scalar, Vector, call, in_registers
+from cktile_jit.intrinsics import casts
 from cktile_jit.intrinsics.bits import paired, reinterpret
 from cktile_jit.intrinsics.llvm import verbatim
 from cktile_jit.intrinsics.types import llvm_type
@@ -37,6 +39,8 @@ class Registers:
     slots: tuple[Slot, ...]
     #: Indices are weak, as Python's integers are: they take the type of what they meet.
     weak: bool = False
+    #: What holds for every element.
+    facts: Facts = UNKNOWN
 
     @staticmethod
     def of(packs: Sequence[Pack]) -> Registers:
@@ -70,14 +74,14 @@ class Registers:
         return len(self.slots)
 
     def take(self, elements: Iterable[int]) -> Registers:
-        return Registers(self.dtype, tuple(self.slots[element] for element in elements), self.weak)
+        return replace(self, slots=tuple(self.slots[element] for element in elements))
 
     def scalar(self, element: int) -> Scalar:
         pack, position = self.slots[element]
         if isinstance(pack, Scalar):
             return pack if pack.weak == self.weak else pack.but(weak=self.weak)
         element_value = current_trace().builder.extract_element(pack.ir, _I32(position))
-        return Scalar(element_value, self.dtype, weak=self.weak)
+        return Scalar(element_value, self.dtype, weak=self.weak, facts=self.facts)
 
     def pack(self, elements: Sequence[int]) -> Pack:
         """The given elements as one vector, or one as a scalar."""
@@ -140,6 +144,17 @@ def map_registers(function: Callable[..., Any], *operands: Registers) -> Registe
             done[key] = function(*(operand.pack(group) for operand in operands))
         results.append(done[key])
     return Registers.scattered(groups, results)
+
+
+def cast_registers(registers: Registers, dtype: DType, saturate: bool = False) -> Registers:
+    if registers.dtype == dtype and not saturate:
+        return replace(registers, weak=False)
+    cast = map_registers(
+        lambda pack: call(casts.cast(registers.dtype, dtype, pack.count, saturate), pack), registers
+    )
+    if is_integer(registers.dtype) and is_integer(dtype) and not saturate:
+        return replace(cast, facts=registers.facts.in_type(registers.dtype).in_type(dtype))
+    return cast
 
 
 @cache

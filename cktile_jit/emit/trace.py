@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from cktile_jit.dtypes import DType
+from cktile_jit.emit.facts import Facts, bounds_implied
 from cktile_jit.emit.lowering import lower_typed
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.errors import Location, TileError, user_locations
@@ -63,6 +64,8 @@ class Findings:
     operations: int = 0
     iterations: int = 0
     waves_per_eu: int | None = None
+    #: The trace's own, once the code has come to rely on it.
+    max_blocks: int | None = None
     allocations: list[LdsAllocation] = field(default_factory=list)
     #: The allocations that are done with, each with the block after which its memory is free.
     released: dict[int, ir.Block] = field(default_factory=dict)
@@ -87,8 +90,12 @@ class Findings:
 class Trace:
     """Emits into one LLVM function."""
 
-    def __init__(self, function: ir.Function, target: Target, index_dtype: DType) -> None:
+    def __init__(
+        self, function: ir.Function, target: Target, index_dtype: DType, max_blocks: int | None
+    ) -> None:
         self.function, self.target, self.index_dtype = function, target, index_dtype
+        #: The longest grid that the code is for, along its first axis. None stands for any.
+        self.max_blocks = max_blocks
         self.findings = Findings()
         self.sites: dict[Site, ir.DIValue] = {}
         #: Outermost first.
@@ -103,6 +110,10 @@ class Trace:
         #: an earlier block are together again, each with that one.
         self.partings: set[ir.Instruction] = set()
         self.reunions: dict[ir.Block, ir.Block] = {}
+        #: Comparisons of integers: the operation, and each side's value and type with its facts.
+        self.comparisons: dict[ir.Value, tuple[Any, ...]] = {}
+        #: The bounds that an integer has from a block onwards.
+        self._tested: dict[tuple[ir.Value, DType], list[tuple[ir.Block, Facts]]] = {}
         #: The conditions that `unlikely` was given.
         self.unlikely: set[ir.Value] = set()
         #: Results of the symbolic index algebra, which a tile's accesses ask for over and over.
@@ -207,6 +218,25 @@ class Trace:
     def has_passed(self, block: ir.Block) -> bool:
         """Whether every path to here goes through `block`."""
         return bool(self._dominance[block][0] & self._dominance[self.builder.block][1])
+
+    def learn(self, condition: ir.Value, outcome: bool) -> None:
+        """The present block is reached only if `condition` came out so."""
+        if comparison := self.comparisons.get(condition):
+            operation, (a, a_facts), (b, b_facts) = comparison
+            bounds = bounds_implied(operation, outcome, a_facts, b_facts)
+            for value, facts in zip((a, b), bounds, strict=True):
+                if isinstance(value[0], ir.Instruction | ir.Argument):
+                    self._tested.setdefault(value, []).append((self.builder.block, facts))
+
+    def refined(self, value: ir.Value, dtype: DType, facts: Facts) -> Facts:
+        """`facts`, with what `learn` was told of the value on the way here."""
+        if not isinstance(value, ir.Constant):  # Those are slow to hash.
+            # A value may be tested in each of many copies of a body; the last tests are the best.
+            for block, (low, high, _) in self._tested.get((value, dtype), [])[-4:]:
+                tighter = facts.in_type(dtype).within(low, high)
+                if self.has_passed(block) and tighter.low <= tighter.high:
+                    facts = tighter
+        return facts
 
     def is_visible(self, value: ir.Value) -> bool:
         if not isinstance(value, ir.Instruction):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -15,21 +15,35 @@ from cktile_jit.dtypes import (
     as_dtype,
     bit_width,
     bool_,
+    int32,
     int64,
     is_float,
     is_integer,
+    uint32,
+    value_range,
 )
-from cktile_jit.emit.facts import Facts, result_facts
+from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
 from cktile_jit.emit.folding import converted, fitted
-from cktile_jit.emit.operators import Operand
-from cktile_jit.emit.promotion import PREDICATES, Kind, is_number, kind_of_number, promote
+from cktile_jit.emit.hooks import require
+from cktile_jit.emit.operators import Operand, apply, require_that_it_fits
+from cktile_jit.emit.promotion import (
+    COMPARISONS,
+    PREDICATES,
+    Kind,
+    Known,
+    gives_way,
+    is_number,
+    kind_of_number,
+    typing,
+)
 from cktile_jit.emit.trace import Residue, current_trace
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic, casts
 from cktile_jit.intrinsics.types import Register, llvm_type, register_type
 
-_UNKNOWN = Facts()
+#: Beyond any axis of an array under 2 GiB, with room in 32 bits for a window that starts there.
+FAR = 3 << 29
 
 
 class Value:
@@ -59,10 +73,18 @@ class Vector(Value):
         self.dtype, self.count = dtype, count
 
 
+class Unwrapped(NamedTuple):
+    """`base * scale + offset`: what a typed integer's sums with Python's come to, unwrapped."""
+
+    base: Scalar
+    scale: Any = 1
+    offset: Any = 0
+
+
 class Scalar(Operand, Value):
     """A run-time number. Each lane has its own, unless it is `uniform`."""
 
-    __slots__ = ("dtype", "facts", "uniform", "weak")
+    __slots__ = ("dtype", "facts", "uniform", "unwrapped", "weak")
     _rank = 0
     count = 1
 
@@ -72,12 +94,13 @@ class Scalar(Operand, Value):
         dtype: DType,
         *,
         weak: bool = False,
-        facts: Facts = _UNKNOWN,
+        facts: Facts = UNKNOWN,
         uniform: Uniform = Uniform.NOT,
     ) -> None:
         Value.__init__(self, value, register_type(dtype))
         self.dtype, self.weak, self.uniform = dtype, weak, uniform
-        self.facts = facts.in_type(dtype) if facts is _UNKNOWN and not is_float(dtype) else facts
+        self.unwrapped: Unwrapped | None = None
+        self.facts = facts.in_type(dtype) if facts is UNKNOWN and not is_float(dtype) else facts
 
     def but(self, **changes: Any) -> Scalar:
         """The same value, with other things known of it."""
@@ -90,40 +113,53 @@ class Scalar(Operand, Value):
 
     def astype(self, dtype: Any, *, saturate: bool = False) -> Scalar:
         """Convert as NumPy does. With `saturate`, what is out of range is clamped."""
-        return convert(self, as_dtype(dtype), saturate).but(weak=False)
+        return convert(self.but(weak=False), as_dtype(dtype), saturate)
 
     def view(self, dtype: Any) -> Scalar:
         """The same bits as another type of the same size."""
         dtype = as_dtype(dtype)
+        if self.weak and is_integer(self.dtype):
+            return self.astype(carrier_of_bits(dtype)).view(dtype)
         if bit_width(dtype) != bit_width(self.dtype):
             raise TileError(f"cannot view {self.dtype} as {dtype}, of another size; use `astype`")
         bits = current_trace().builder.bitcast(self.ir, llvm_type(dtype))
         return Scalar(bits, dtype, uniform=self.uniform)
 
     def _as_length(self) -> Scalar:
-        """As a descriptor holds it: at least as wide as an index, and signed."""
-        return self if self.dtype in (current_trace().index_dtype, int64) else as_index(self)
+        """As a descriptor holds it: Python's, unless its type asks for 64 bits."""
+        return self if self.dtype == int64 else as_index(self)
+
+    def _facts_here(self) -> Facts:
+        """Its facts, with what the branches that lead here have tested."""
+        return current_trace().refined(self._ir, self.dtype, self.facts)
+
+    def _elements(self) -> tuple[Scalar]:
+        return (self,)
 
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Scalar:
         conditions = [truth(operands[0])] if operation == "where" else []
         operands = operands[len(conditions) :]
-        dtype, weak = promote(operation, tuple(map(kind_of, operands)), current_trace().index_dtype)
+        if operation in _LINEAR and _outgrows(*operands):
+            operands = tuple(as_index(x) if getattr(x, "unwrapped", None) else x for x in operands)
+        known = tuple(map(known_of, operands))
+        work, (dtype, weak), facts = typing(operation, known)
         if (kept := _identity_operand(operation, operands, dtype)) is not None:
             return kept if kept.weak == weak else kept.but(weak=weak)
-        inputs = [convert(c, bool_) for c in conditions] + [convert(x, dtype) for x in operands]
-        facts, instruction = _UNKNOWN, operation
-        if is_integer(dtype) and operation not in PREDICATES:
-            facts = result_facts(operation, dtype, [x.facts for x in inputs])
-            if operation in _IF_NON_NEGATIVE and all(
-                x.facts.in_type(dtype).low >= 0 for x in inputs
-            ):
-                instruction = _IF_NON_NEGATIVE[operation]
-        result = call(arithmetic.elementwise(instruction, dtype, 1), *inputs)
+        inputs = [convert(c, bool_) for c in conditions] + [convert(x, work) for x in operands]
+        result = call(arithmetic.elementwise(instruction(operation, work, known), work, 1), *inputs)
         uniform = min([x.uniform for x in inputs])
+        if operation in PREDICATES:
+            if operation in COMPARISONS and is_integer(work):
+                _note_comparison(result, operation, operands, known)
+            return Scalar(result._ir, bool_, weak=weak, uniform=uniform)
+        result = Scalar(result._ir, work, weak=weak, facts=facts, uniform=uniform)
+        result = result if work == dtype else convert(result, dtype)
         if operation in ("add", "remainder") and weak and type(operands[1]) is int:
             _note_residue(result, operation, *operands)
-        return Scalar(result._ir, result.dtype, weak=weak, facts=facts, uniform=uniform)
+        if operation in _LINEAR and not weak and is_integer(dtype) and not facts.fits(dtype):
+            result.unwrapped = _unwrapped(operation, *operands)
+        return result
 
     def __bool__(self) -> NoReturn:
         raise TileError(
@@ -141,6 +177,15 @@ _IF_NON_NEGATIVE = {"floor_divide": "divide_non_negative", "remainder": "remaind
 _RIGHT_IDENTITIES = {"add": 0, "subtract": 0, "multiply": 1, "floor_divide": 1}
 
 
+def instruction(operation: str, dtype: DType, operands: tuple[Known, ...]) -> str:
+    """The cheapest operation that gives the same result for these operands."""
+    if operation in _IF_NON_NEGATIVE and is_integer(dtype):
+        facts = (x.facts.in_type(x.kind.dtype).in_type(dtype) for x in operands)
+        if all(each.low >= 0 for each in facts):
+            return _IF_NON_NEGATIVE[operation]
+    return operation
+
+
 def _identity_operand(operation: str, operands: tuple[Any, ...], dtype: DType) -> Scalar | None:
     """The `x` of `x + 0` and its like. A loop then sees that `x` has not changed."""
     if operation not in _RIGHT_IDENTITIES or not is_integer(dtype):
@@ -150,6 +195,46 @@ def _identity_operand(operation: str, operands: tuple[Any, ...], dtype: DType) -
         if type(other) is int and other == _RIGHT_IDENTITIES[operation] and kept.dtype == dtype:
             return kept
     return None
+
+
+_LINEAR = frozenset({"add", "subtract", "multiply"})
+
+
+def _outgrows(a: Any, b: Any) -> bool:
+    """Whether one has an unwrapped form, and the other makes the result Python's."""
+    return any(
+        getattr(x, "unwrapped", None) and gives_way(x.dtype) and _is_pythons(y)
+        for x, y in ((a, b), (b, a))
+    )
+
+
+def _is_pythons(value: Any) -> bool:
+    return isinstance(value, Scalar) and value.weak and is_integer(value.dtype)
+
+
+def _unwrapped(operation: str, a: Any, b: Any) -> Unwrapped | None:
+    typed, number = (a, b) if kind_of(b).weak else (b, a)
+    if not isinstance(typed, Scalar) or not kind_of(number).weak or typed.dtype.itemsize > 4:
+        return None
+    base, scale, offset = typed.unwrapped or Unwrapped(typed)
+    if operation == "multiply":
+        scale, offset = scale * number, offset * number
+    elif operation == "add":
+        offset = offset + number
+    else:
+        scale, offset = (scale, offset - number) if typed is a else (-scale, number - offset)
+    is_hash = any(isinstance(x, int) and abs(x) >= 2**63 for x in (scale, offset))
+    return None if is_hash else Unwrapped(base, scale, offset)
+
+
+def _note_comparison(
+    result: Scalar, operation: str, operands: tuple[Any, ...], known: tuple[Known, ...]
+) -> None:
+    sides = [
+        ((getattr(x, "_ir", None), each.kind.dtype), each.facts.in_type(each.kind.dtype))
+        for x, each in zip(operands, known, strict=True)
+    ]
+    current_trace().comparisons[result._ir] = operation, *sides
 
 
 def residue_of(index: Any) -> Residue:
@@ -171,6 +256,23 @@ def kind_of(operand: Any) -> Kind:
     if is_number(operand):
         return kind_of_number(operand)
     raise TileError(f"expected a number, but this is {describe(operand)}")
+
+
+def known_of(operand: Any) -> Known:
+    """For a number, a scalar or a tile."""
+    if isinstance(operand, Operand):
+        return Known(Kind(operand.dtype, operand.weak), operand._facts_here(), True)
+    return Known(kind_of(operand), facts_of(operand), False)
+
+
+def carrier_of_bits(dtype: DType) -> DType:
+    """The type in which an integer of Python's is viewed as `dtype`."""
+    if dtype.itemsize < 4:
+        raise TileError(
+            f"cannot view an integer of Python's, which has no fixed size, as {dtype}; "
+            "give it one with `astype`"
+        )
+    return int32 if dtype.itemsize == 4 else int64
 
 
 def describe(value: Any) -> str:
@@ -207,16 +309,19 @@ def _integer_constant(number: int, dtype: DType) -> Scalar:
 
 
 def convert(value: Any, dtype: DType, saturate: bool = False) -> Scalar:
-    """A JIT-time or run-time number as a run-time one of `dtype`."""
+    """A JIT-time or run-time number as a run-time one of `dtype`. A weak one must fit."""
     if not isinstance(value, Scalar):
         kind_of(value)
         return constant(value, dtype)
     if value.dtype == dtype and not saturate:
         return value
-    facts = _UNKNOWN
+    require_that_it_fits(value, dtype)
+    source, facts = value, UNKNOWN
     if is_integer(dtype) and not is_float(value.dtype) and not saturate:
-        facts = value.facts.in_type(value.dtype).in_type(dtype)
-    result = call(casts.cast(value.dtype, dtype, 1, saturate), value)
+        facts = value._facts_here().in_type(value.dtype).in_type(dtype)
+        if (value.dtype, dtype) == (int32, int64) and facts.low >= 0:
+            source = Scalar(value._ir, uint32)  # Zeros above it cost nothing, and LLVM sees them.
+    result = call(casts.cast(source.dtype, dtype, 1, saturate), source)
     return Scalar(result._ir, dtype, weak=value.weak, facts=facts, uniform=value.uniform)
 
 
@@ -225,11 +330,36 @@ def as_scalar(value: Any) -> Scalar:
     return value if isinstance(value, Scalar) else constant(value, dtype).but(weak=weak)
 
 
+def as_python_int(value: Scalar) -> Scalar:
+    """`int(value)`."""
+    dtype = value.dtype
+    facts = Facts(*value_range(dtype)) if is_float(dtype) else value.facts.in_type(dtype)
+    if value.weak and dtype == narrowest(facts):
+        return value
+    return value.astype(narrowest(facts)).but(weak=True)
+
+
 def as_index(value: Scalar) -> Scalar:
-    """`int(value)`: weak, and of the kernel's index type unless it needs more."""
-    dtype, index_dtype = value.dtype, current_trace().index_dtype
-    fits = is_float(dtype) or value.facts.in_type(dtype).fits(index_dtype)
-    return convert(value, index_dtype if fits else int64).but(weak=True)
+    """As `as_python_int`, but a loaded index times a pitch is taken as if it had not wrapped."""
+    if value.unwrapped is None:
+        return as_python_int(value)
+    base, scale, offset = value.unwrapped
+    index: Scalar = as_python_int(base) * scale + offset
+    if value.dtype.itemsize < 4:  # A program might mean a byte to wrap.
+        message = f" wraps in {value.dtype}, and is used as an index; widen it first with `int`"
+        require(index == value, (index, ""), message + ", or mask it if it is meant to wrap")
+    return index
+
+
+def clamped(value: Scalar, reach: int = FAR) -> Scalar:
+    """An integer of Python's in 32 bits: as it is if it is held so, or else within `reach` of 0."""
+    if value.dtype != int64:
+        return value
+    low, high, multiple = value._facts_here().in_type(int64)
+    reach -= reach % min(multiple, 1 << 29)
+    value = apply("minimum", value, reach) if high > reach else value
+    value = apply("maximum", value, -reach) if low < -reach else value
+    return value.astype(int32).but(weak=True)
 
 
 def call(function: Any, *operands: Any) -> Any:

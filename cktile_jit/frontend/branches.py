@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from cktile_jit.dtypes import bool_, is_float, uint64
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import Scalar, as_index, truth
+from cktile_jit.emit.values import Scalar, as_python_int, truth
 from cktile_jit.frontend.labels import Label, Unreachable, inside, join_edges, run_labelled
 from cktile_jit.frontend.snapshots import Snapshot, read, variables
 
@@ -32,9 +32,10 @@ def branch(condition: Any, then: Block | None, otherwise: Block | None = None) -
     if condition.ir in trace.unlikely:
         choice.set_weights([1, 2000])
     with inside(label):
-        for block, arm in zip(blocks, (then, otherwise), strict=True):
+        for outcome, block, arm in zip((True, False), blocks, (then, otherwise), strict=True):
             entry.restore()
             trace.builder.position_at_end(block)
+            trace.learn(condition.ir, outcome)
             with suppress(Unreachable):
                 label.add_edge(arm() if arm else None)
     return join_edges(label)
@@ -78,7 +79,7 @@ def contains(item: Any, container: Collection[Any]) -> Any:
         if not container:
             return False
         (low, high), step = sorted((container[0], container[-1])), abs(container.step)
-        item = item if is_float(item.dtype) or item.dtype == uint64 else as_index(item)
+        item = item if is_float(item.dtype) or item.dtype == uint64 else as_python_int(item)
         return (low <= item) & (item <= high) & (item % step == low % step)
     plain = isinstance(container, tuple | list | set | frozenset)
     if not plain or not any(isinstance(x, Scalar) for x in (item, *container)):

@@ -7,15 +7,14 @@ from collections.abc import Callable, Iterable
 from functools import partial, reduce
 from typing import Any
 
-from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint64
+from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint32, uint64
 from cktile_jit.emit.debugging import assertion, kernel_print
 from cktile_jit.emit.operators import Operand, apply
-from cktile_jit.emit.promotion import is_number, promote
-from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.promotion import is_number
 from cktile_jit.emit.values import (
     Scalar,
     Value,
-    as_index,
+    as_python_int,
     as_scalar,
     call,
     convert,
@@ -58,12 +57,9 @@ def _extreme(builtin: Callable[..., Any], operation: str) -> Callable[..., Any]:
         for unsigned, signed in ((best, other), (other, best)):
             if _have_no_common_type(unsigned, signed):
                 return _mixed_extreme(builtin is min, as_scalar(unsigned), as_scalar(signed))
-        # Python gives one of the two, so an index must not be cut down to the other's narrow type.
-        if isinstance(best, Scalar) and isinstance(other, Scalar):
-            dtype, weak = promote(
-                "less", (kind_of(best), kind_of(other)), current_trace().index_dtype
-            )
-            best, other = (convert(x, dtype).but(weak=weak) for x in (best, other))
+        # Python gives one of the two, so an index must not be made to fit the other's type.
+        if isinstance(best, Scalar) and isinstance(other, Scalar) and best.weak != other.weak:
+            best, other = (as_python_int(x) if x.dtype == uint32 else x for x in (best, other))
         return apply(operation, best, other)
 
     def extreme(*arguments: Any, **options: Any) -> Any:
@@ -106,7 +102,7 @@ def _quantifier(decisive: bool, operation: str) -> Callable[[Iterable[Any]], Any
 
 def _int(value: Any) -> Scalar:
     _check_fits_int64(value, "`int`")
-    return as_index(_scalar(value))
+    return as_python_int(_scalar(value))
 
 
 def _check_fits_int64(value: Any, reader: str) -> None:

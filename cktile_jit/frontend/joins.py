@@ -71,6 +71,9 @@ class StateShape:
         if "not assigned" not in problem or name not in conflicts:
             conflicts[name] = message
 
+    def wide_integers(self) -> int:
+        return sum(x.wide_integers() for shapes in self._shapes.values() for x in shapes.values())
+
     def build(self) -> list[ir.PhiInstr]:
         """Make the joined state Python's own, and give its phis."""
         phis: list[ir.PhiInstr] = []

@@ -19,7 +19,7 @@ from cktile_jit.emit.promotion import is_number
 from cktile_jit.emit.rehearsal import rehearsal
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import uniformity
-from cktile_jit.emit.values import Scalar, truth
+from cktile_jit.emit.values import Scalar, as_python_int, truth
 from cktile_jit.frontend.branches import Block, branch
 from cktile_jit.frontend.joins import StateShape
 from cktile_jit.frontend.labels import (
@@ -147,7 +147,7 @@ def _count(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
 
     def once() -> None:
         index = counter.cell_contents
-        iterate(index)
+        iterate(as_python_int(index))
         following = index + step
         _done_unless(has_more(index, following, stop, step))
         counter.cell_contents = following.but(**known)
@@ -166,8 +166,9 @@ def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) 
     facts = counter_facts(start, stop, step)
 
     def iterate_at(number: Any) -> None:
-        index = start + number * step
-        iterate(index.but(facts=facts._replace(multiple=max(facts.multiple, index.facts.multiple))))
+        index = start + number.astype(start.dtype) * step
+        multiple = max(facts.multiple, index.facts.multiple)
+        iterate(as_python_int(index.but(facts=facts._replace(multiple=multiple))))
 
     def group(number: Scalar) -> None:
         for place in range(size):
@@ -183,11 +184,16 @@ def _repeat(
 ) -> NoReturn:
     """Stage `once` as a loop that only jumps leave. `seeds` are variables known to be carried."""
     trace = current_trace()
-    builder, state = trace.builder, StateShape(entry, entry)
     label = Label("loop", entry, run_time=True, uniform=control_uniformity())
-    for identity, example in (seeds or {}).items():
-        state.carry(entry.records[identity].holder, example)
-    roll_back, has_failed = trace.checkpoint(), False
+
+    def first_state() -> StateShape:
+        state = StateShape(entry, entry)
+        for identity, example in (seeds or {}).items():
+            state.carry(entry.records[identity].holder, example)
+        return state
+
+    builder, state = trace.builder, first_state()
+    roll_back, has_failed, has_tightened = trace.checkpoint(), False, False
     for attempt in itertools.count():
         initial = state.feed(entry)
         before = builder.block
@@ -213,7 +219,14 @@ def _repeat(
             has_failed = grew = True
         else:
             back = label.edges.pop()
-            grew = state.absorb(Arrival(back.snapshot, entry, back.uniform, round_a_loop=True))
+            arrival = Arrival(back.snapshot, entry, back.uniform, round_a_loop=True)
+            grew = state.absorb(arrival._replace(widens=True))
+            if not grew and not has_tightened and state.wide_integers():
+                # `(stage + 1) % 3` seemed to grow without end, but now shows its bounds.
+                tighter, has_tightened = first_state(), True
+                tighter.absorb(arrival)
+                if grew := tighter.wide_integers() < state.wide_integers():
+                    state = tighter
             # Lanes that leave early are missing from the start of the next iteration too.
             grew, label.uniform = grew or back.uniform != label.uniform, back.uniform
             if not grew:

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from cktile_jit.dtypes import as_dtype, integer_range, is_float
-from cktile_jit.emit.facts import Facts
+from cktile_jit.dtypes import integer_range, is_float
+from cktile_jit.emit.facts import Facts, narrowest
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.promotion import is_number
-from cktile_jit.emit.trace import MAX_UNROLLED_ITERATIONS, current_trace, is_staging
-from cktile_jit.emit.values import Scalar, convert, describe, kind_of
+from cktile_jit.emit.trace import MAX_UNROLLED_ITERATIONS, is_staging
+from cktile_jit.emit.values import FAR, Scalar, as_python_int, as_scalar, clamped, describe, kind_of
 from cktile_jit.errors import TileError
 
 
@@ -70,11 +70,14 @@ def unrolled(indices: range, factor: int) -> Range | range:
 
 
 def as_counters(indices: Range) -> list[Scalar]:
-    """Its bounds in one type that holds them all."""
-    bounds, dtype = (indices.start, indices.stop, indices.step), current_trace().index_dtype
-    if not all(Facts(*integer_range(kind_of(bound).dtype)).fits(dtype) for bound in bounds):
-        dtype = as_dtype("int64")
-    return [convert(bound, dtype).but(weak=True) for bound in bounds]
+    """Its bounds in one type that holds them all. They are typed, so that their sums may wrap."""
+    start, stop, step = (
+        as_python_int(as_scalar(x)) for x in (indices.start, indices.stop, indices.step)
+    )
+    if start.facts.low >= 0 and step.facts.low > 0 and stop.facts.high <= FAR:
+        start, step = clamped(start), clamped(step)  # How far past the stop makes no difference.
+    dtype = narrowest(*(bound.facts.in_type(bound.dtype) for bound in (start, stop, step)))
+    return [bound.astype(dtype) for bound in (start, stop, step)]
 
 
 def has_any(indices: Range) -> Any:
@@ -95,7 +98,7 @@ def divided_length(indices: Range) -> tuple[Any, Any]:
     length = apply("where", has_any(indices), (distance - 1) // stride + 1, 0)
     limits = integer_range(length.dtype)[1] // indices.unroll, indices.unroll - 1
     groups, rest = (
-        part.view(start.dtype).but(weak=True, facts=Facts(0, limit))
+        part.view(start.dtype).but(facts=Facts(0, limit))
         for part, limit in zip(divmod(length, indices.unroll), limits, strict=True)
     )
     return groups, rest

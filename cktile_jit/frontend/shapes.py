@@ -10,18 +10,28 @@ from __future__ import annotations
 import copy
 import dataclasses
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import DType, bit_width, is_float, uint32
+from cktile_jit.dtypes import DType, bit_width, int32, int64, is_float, is_integer, uint32
 from cktile_jit.emit.carried import Alternatives, Carried
-from cktile_jit.emit.facts import Facts
-from cktile_jit.emit.promotion import Kind, category, is_number, promote
-from cktile_jit.emit.registers import Groups, Registers, bitcast
+from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
+from cktile_jit.emit.operators import Operand, require_that_it_fits
+from cktile_jit.emit.promotion import Kind, category, gives_way, is_number, promote
+from cktile_jit.emit.registers import Groups, Registers, bitcast, cast_registers
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, Value, convert, describe, facts_of, in_registers, kind_of
+from cktile_jit.emit.values import (
+    Scalar,
+    Value,
+    convert,
+    describe,
+    facts_of,
+    in_registers,
+    kind_of,
+    known_of,
+)
 from cktile_jit.errors import is_library_module
 from cktile_jit.frontend.snapshots import Contents, Snapshot, is_mutable, write
 from cktile_jit.intrinsics.types import llvm_type
@@ -46,7 +56,12 @@ class Arrival(NamedTuple):
     entry: Snapshot
     #: Among which threads all come by the same path.
     uniform: Uniform = Uniform.IN_BLOCK
+    #: Whether it comes round a loop, at whose end the builder stands.
     round_a_loop: bool = False
+    #: Whether facts that grow are taken to go on growing.
+    widens: bool = False
+    #: Whether it is part of a window or a view, which keep their own coordinates in range.
+    in_tile_layer: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +80,9 @@ class Shape:
             return self if value <= first else replace(self, example=Alternatives(first | value))
         if _gives_way(first, value):
             other_way = Shape(value, arrival.snapshot)
-            return other_way.unify(first, arrival._replace(snapshot=self.snapshot))
+            return other_way.unify(
+                first, arrival._replace(snapshot=self.snapshot, round_a_loop=False)
+            )
         return self._generalised(value).unify(value, arrival)
 
     def _generalised(self, other: Any) -> Shape:
@@ -73,7 +90,13 @@ class Shape:
         if _is_scalar(first):
             return scalar_shape(first, snapshot)
         if isinstance(first, Registers):
-            return _RegistersPhi(first, snapshot, first.groups(), first.weak)
+            return _RegistersPhi(
+                first,
+                snapshot,
+                first.groups(),
+                Kind(first.dtype, first.weak),
+                first.facts if first.weak else UNKNOWN,
+            )
         if isinstance(first, Value):
             return _ValuePhi(first, snapshot)
         if not _has_parts(first):
@@ -92,6 +115,10 @@ class Shape:
     def copied(self) -> list[tuple[Snapshot, Any]]:
         """The mutable objects that `build` makes a copy of, each with the path that it came by."""
         return []
+
+    def wide_integers(self) -> int:
+        """How many of its phis hold an integer of Python's in 64 bits."""
+        return 0
 
 
 def scalar_shape(example: Any, snapshot: Snapshot) -> Shape:
@@ -116,18 +143,19 @@ class _ScalarPhi(Shape):
     def unify(self, value: Any, arrival: Arrival) -> Shape:
         if not _is_scalar(value):
             if self.kind.weak and _gives_way(self.example, value):
-                return Shape(self.example, self.snapshot).unify(value, arrival)
+                every = Scalar(None, self.kind.dtype, weak=True, facts=self.facts)
+                return Shape(every, self.snapshot).unify(
+                    value, arrival._replace(round_a_loop=False)
+                )
             raise Mismatch(self.example, value)
-        kind = _meet(self.kind, kind_of(value))
-        if kind is None:
+        met = _meet((self.kind, self.facts), _known(value, arrival), arrival, may_outgrow=True)
+        if met is None:
             raise Mismatch(self.example, value, "convert one of them with `astype`")
-        ours, theirs = _as(self.facts, self.kind, kind), _as(facts_of(value), kind_of(value), kind)
-        facts = ours.widened(theirs) if arrival.round_a_loop else ours.union(theirs)
         uniform = min(self.uniform, _uniform(value), arrival.uniform)
-        if (kind, facts, uniform) == (self.kind, self.facts, self.uniform):
+        if (*met, uniform) == (self.kind, self.facts, self.uniform):
             return self
-        example = self.example if kind == self.kind else value
-        return _ScalarPhi(example, self.snapshot, kind, facts, uniform)
+        example = self.example if met[0] == self.kind else value
+        return _ScalarPhi(example, self.snapshot, *met, uniform)
 
     def build(self, phis: list[ir.PhiInstr]) -> Scalar:
         dtype, weak = self.kind
@@ -137,59 +165,99 @@ class _ScalarPhi(Shape):
     def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
         return [convert(value, self.kind.dtype).ir]
 
+    def wide_integers(self) -> int:
+        return self.kind == (int64, True)
 
-def _meet(a: Kind, b: Kind) -> Kind | None:
-    """A weak scalar takes the type that it meets, unless that would lose its fraction."""
+
+Number: TypeAlias = tuple[Kind, Facts]
+
+
+def _known(value: Any, arrival: Arrival) -> Number:
+    if isinstance(value, Registers):
+        return Kind(value.dtype, value.weak), value.facts
+    return known_of(value)[:2] if arrival.round_a_loop else (kind_of(value), facts_of(value))
+
+
+def _meet(ours: Number, theirs: Number, arrival: Arrival, *, may_outgrow: bool) -> Number | None:
+    """A weak number takes the type that it meets, unless that would cut or wrap it."""
+    (a, _), (b, _) = ours, theirs
+    (weak, weak_facts), (strong, _) = (ours, theirs) if a.weak else (theirs, ours)
     if a.weak and b.weak:
-        return promote("where", (a, b), current_trace().index_dtype)
-    if not a.weak and not b.weak:
-        return a if a == b else None
-    weak, strong = (a, b) if a.weak else (b, a)
-    if category(weak.dtype) <= category(strong.dtype):
-        return strong
-    return weak if category(strong.dtype) == 0 else None
+        kind = promote("where", (a, b))
+    elif not weak.weak:
+        if a != b:
+            return None
+        kind = a
+    elif category(weak.dtype) <= category(strong.dtype):
+        both_integers = is_integer(weak.dtype) and is_integer(strong.dtype)
+        outgrows = both_integers and gives_way(strong.dtype) and not weak_facts.fits(strong.dtype)
+        kind = Kind(int64, True) if outgrows and may_outgrow else strong
+    elif category(strong.dtype) == 0:
+        kind = weak
+    else:
+        return None
+    if is_float(kind.dtype):
+        return kind, Facts()
+    is_pythons = kind.weak and kind.dtype in (int32, int64) and not arrival.in_tile_layer
+    old, new = (
+        _as(facts, own.dtype, int64 if is_pythons else kind.dtype) for own, facts in (ours, theirs)
+    )
+    facts = old.widened(new) if arrival.widens else old.union(new)
+    return Kind(narrowest(facts), True) if is_pythons else kind, facts
 
 
-def _as(facts: Facts, old: Kind, new: Kind) -> Facts:
-    if is_float(new.dtype):
-        return Facts()
-    return facts if old.dtype == new.dtype else facts.in_type(old.dtype).in_type(new.dtype)
+def _as(facts: Facts, old: DType, new: DType) -> Facts:
+    return facts if old == new else facts.in_type(old).in_type(new)
 
 
 @dataclass(frozen=True, eq=False)
 class _RegistersPhi(Shape):
     groups: Groups
-    weak: bool
+    kind: Kind
+    facts: Facts
 
     def unify(self, value: Any, arrival: Arrival) -> Shape:
+        kind, facts = _known(value, arrival)
         if _is_scalar(value):
-            ours = Kind(self.example.dtype, False)
-            if kind_of(value).weak and _meet(ours, kind_of(value)) == ours:
-                return self
-        elif value.dtype == self.example.dtype:
-            # The coarsest grouping wins: that is the one which an instruction produced.
-            groups, weak = min(self.groups, value.groups(), key=len), self.weak and value.weak
-            is_same = groups is self.groups and weak == self.weak
-            return self if is_same else replace(self, groups=groups, weak=weak)
-        raise Mismatch(self.example, value)
+            if not kind.weak:
+                raise Mismatch(self.example, value)
+            return self.covering(kind, facts, arrival)
+        # The coarsest grouping wins: that is the one which an instruction produced.
+        groups = min(self.groups, value.groups(), key=len)
+        grown = self if groups is self.groups else replace(self, groups=groups)
+        return grown.covering(kind, facts, arrival)
+
+    def covering(self, kind: Kind, facts: Facts, arrival: Arrival) -> Shape:
+        # A tile that grew to 64 bits would take twice the registers, so the simulator checks it.
+        own = arrival._replace(in_tile_layer=False)
+        met = _meet((self.kind, self.facts), (kind, facts), own, may_outgrow=False)
+        if met is None or category(met[0].dtype) != category(self.kind.dtype):
+            raise Mismatch(self.example, kind.dtype)
+        kind, facts = met if met[0].weak else (met[0], UNKNOWN)
+        is_same = (kind, facts) == (self.kind, self.facts)
+        return self if is_same else replace(self, kind=kind, facts=facts)
+
+    def wide_integers(self) -> int:
+        return self.kind == (int64, True)
 
     def _phi_dtype(self, group: tuple[int, ...]) -> DType:
         """The back ends give each byte of a phi a register of its own, so bytes go as words."""
-        bits = bit_width(self.example.dtype)
-        return uint32 if 1 < bits < 16 and bits * len(group) % 32 == 0 else self.example.dtype
+        bits = bit_width(self.kind.dtype)
+        return uint32 if 1 < bits < 16 and bits * len(group) % 32 == 0 else self.kind.dtype
 
     def build(self, phis: list[ir.PhiInstr]) -> Any:
-        dtype, packs = self.example.dtype, []
+        dtype, packs = self.kind.dtype, []
         for group in self.groups:
             carrier = self._phi_dtype(group)
             count = len(group) * bit_width(dtype) // bit_width(carrier)
             packs.append(in_registers(_phi(llvm_type(carrier, count), phis), carrier, count))
         joined = Registers.scattered(self.groups, [bitcast(pack, dtype) for pack in packs])
-        return Registers(dtype, joined.slots, self.weak)
+        return Registers(dtype, joined.slots, self.kind.weak, self.facts)
 
     def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
         if _is_scalar(value):
-            value = Registers.of([convert(value, self.example.dtype)] * len(self.example))
+            value = Registers.of([convert(value, self.kind.dtype)] * len(self.example))
+        value = cast_registers(value, self.kind.dtype)
         return [bitcast(value.pack(group), self._phi_dtype(group)).ir for group in self.groups]
 
 
@@ -227,6 +295,7 @@ class _Compound(Shape):
     def unify(self, value: Any, arrival: Arrival) -> Shape:
         first, theirs = self.example, self._parts_of(value, arrival.snapshot)
         if isinstance(first, Carried):
+            arrival = arrival._replace(in_tile_layer=True)
             for name in theirs.keys() - set(first.carried):
                 if not _same(getattr(first, name), theirs[name], self.snapshot, arrival):
                     hint = "; see `convert_tile`" if name == "distribution" else ""
@@ -252,7 +321,12 @@ class _Compound(Shape):
 
     def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
         theirs = self._parts_of(value, snapshot)
+        if isinstance(value, Operand) and isinstance(phi := self.parts["registers"], _RegistersPhi):
+            require_that_it_fits(value, phi.kind.dtype)
         return [x for key, part in self.parts.items() for x in part.feed(theirs[key], snapshot)]
+
+    def wide_integers(self) -> int:
+        return sum(part.wide_integers() for part in self.parts.values())
 
     def copied(self) -> list[tuple[Snapshot, Any]]:
         own = self.originals if is_mutable(self.example) else []

@@ -63,6 +63,7 @@ class CompiledKernel(Program):
             staged.lds_bytes,
             staged.writes,
             staged.grid_axes,
+            staged.max_blocks,
         )
         self.staged, self._resources = staged, Resources()
         self._simulators: dict[bool, Simulator] = {}

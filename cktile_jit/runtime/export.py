@@ -45,6 +45,8 @@ class LoadedKernel(Launcher):
         constants: dict[str, Any],
         target: Target,
         block_size: int | None,
+        *,
+        long_grid: bool = False,
     ) -> Program:
         program = self.program
         program.check_assumptions(arguments)
@@ -57,5 +59,10 @@ class LoadedKernel(Launcher):
             raise TileError(
                 f"{program.name} was saved for blocks of {program.block_size} threads, not "
                 f"{block_size}; leave the block out"
+            )
+        if long_grid:
+            raise TileError(
+                f"{program.name} was saved for grids of up to {program.max_blocks} blocks along "
+                "the first axis; compile it with `long_grid=True`, and save that"
             )
         return program

@@ -39,6 +39,7 @@ class SavedProgram(Program):
             description["lds_bytes"],
             {index: () for index, argument in enumerate(arguments) if argument["written"]},
             frozenset(description["grid_axes"]),
+            description.get("max_blocks"),
         )
         self._code = code
 
@@ -204,6 +205,7 @@ def _describe(program: Program, code_name: str) -> dict[str, Any]:
         "block_size": program.block_size,
         "lds_bytes": program.lds_bytes,
         "grid_axes": sorted(program.grid_axes),
+        **({"max_blocks": program.max_blocks} if program.max_blocks else {}),
         "arguments": arguments,
     }
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cktile_jit.errors import TileError
+from cktile_jit.signature import MAX_BLOCKS_YZ
 
 Grid: TypeAlias = tuple[int, int, int]
-
-MAX_BLOCKS_YZ = 65535
 
 
 @dataclass(frozen=True)
@@ -25,9 +24,9 @@ def grid_and_block(shape: Any) -> tuple[Any, Any]:
     return (shape.grid, shape.block) if type(shape) is GridAndBlock else (shape, None)
 
 
-def grid_limits(block_size: int) -> Grid:
+def grid_limits(block_size: int, max_blocks: int | None = None) -> Grid:
     # AMD's dispatch packet counts the threads along an axis in 32 bits.
-    return min(2**31 - 1, (2**32 - 1) // block_size), MAX_BLOCKS_YZ, MAX_BLOCKS_YZ
+    return min(max_blocks or 2**31 - 1, (2**32 - 1) // block_size), MAX_BLOCKS_YZ, MAX_BLOCKS_YZ
 
 
 def read_grid(grid: Any, block_size: int) -> Grid:

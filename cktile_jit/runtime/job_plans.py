@@ -195,11 +195,12 @@ class _Writer:
         step, device = schedule.steps[index], device_for(self.job.out)
         assert device
         args, constants = step.bind(self.done.values)
-        function = step.kernel.compile(*args, target=device.target, **constants).loaded(device)
+        program = step.kernel.compile(*args, target=device.target, **constants)
+        function = program.loaded(device)
         guards.unchanged(step.kernel._watches())
         lengths = [f"g{index}_{axis}" for axis in range(len(schedule.grids[index]))]
         guards.lines.append(f"[{', '.join(lengths)}] = grids[{index}]")
-        limits = zip(lengths, grid_limits(function.block_size), strict=False)
+        limits = zip(lengths, grid_limits(program.block_size, program.max_blocks), strict=False)
         guards.require(*(f"0 < {length} <= {limit}" for length, limit in limits))
 
         layout = kernargs_layout(tuple(specialise(self.known[name]) for name in step.arguments))

@@ -21,7 +21,7 @@ from cktile_jit.runtime.placement import choose_device, choose_target
 from cktile_jit.runtime.watches import Watches
 from cktile_jit.targets import Target, current_target, get_target
 
-RESERVED = ("target", "stream")
+RESERVED = ("target", "stream", "long_grid")
 #: Launches that compile for this many values of one parameter earn a warning.
 MANY_COMPILES = 16
 _MISSING = object()
@@ -77,11 +77,17 @@ class Kernel(Launcher):
         return _unpickle, (cloudpickle.dumps(self.__wrapped__),)
 
     def compile(
-        self, /, *args: Any, target: str | Target | None = None, **constants: Any
+        self,
+        /,
+        *args: Any,
+        target: str | Target | None = None,
+        long_grid: bool = False,
+        **constants: Any,
     ) -> CompiledKernel:
         """Compile for arguments like these, without running. It needs no GPU.
 
-        `target` defaults to that of a launch on the same arguments.
+        `target` defaults to that of a launch on the same arguments. The code is for grids of up to
+        2**22 blocks along the first axis; with `long_grid`, for any, at some cost in its indices.
         """
         args, constants = self._bind(args, constants)
         names = self.argument_names
@@ -90,7 +96,9 @@ class Kernel(Launcher):
             named = dict(zip(names, given, strict=True))
             target = current_target() or choose_target(choose_device(named))
         arguments = HostArrays(names, given, to_gpu=False, filled=False).arguments
-        return self._program(arguments, constants, get_target(target), None, counted=False).build()
+        return self._program(
+            arguments, constants, get_target(target), None, long_grid=long_grid, counted=False
+        ).build()
 
     def _bind(
         self, args: tuple[Any, ...], named: dict[str, Any]
@@ -144,12 +152,14 @@ class Kernel(Launcher):
         constants: dict[str, Any],
         target: Target,
         block_size: int | None,
+        *,
+        long_grid: bool = False,
         counted: bool = True,
     ) -> CompiledKernel:
         specs = tuple(map(specialise, arguments))
 
         def call_key() -> Hashable:
-            return specs, target, block_size, *map(key_of, constants.values())
+            return specs, target, block_size, long_grid, *map(key_of, constants.values())
 
         with staging_lock, delaying_forks(USERS_CODE_SECONDS):
             captured, key = self._captured(), call_key()
@@ -159,7 +169,8 @@ class Kernel(Launcher):
                     from cktile_jit.compile import stage
 
                 placed_fields(specs)
-                compiled = CompiledKernel(stage(self._body, specs, constants, target, block_size))
+                staged = stage(self._body, specs, constants, target, block_size, long_grid)
+                compiled = CompiledKernel(staged)
                 compiled.defaults = self._defaults()
                 # What staging itself changed (a helper's memo, say) is no reason to stage again.
                 known[key] = known[call_key()] = compiled

@@ -111,6 +111,8 @@ class Launcher(ABC):
         constants: dict[str, Any],
         target: Target,
         block_size: int | None,
+        *,
+        long_grid: bool = False,
     ) -> Program:
         """The code to run."""
 
@@ -143,6 +145,8 @@ class Launcher(ABC):
         else:
             program = program_for(None if block is None else read_block(block))
         blocks = read_grid(grid, program.block_size)
+        if program.max_blocks and blocks[0] > program.max_blocks:
+            program = program_for(program.block_size, long_grid=True)
         handle = None if stream is None else stream_handle(stream)
         _check_writable(program, given)
         if 0 in blocks:
@@ -157,7 +161,7 @@ class Launcher(ABC):
                 return None
             _run(program, blocks, host.arguments, device, handle)
         call = Call(written, named, dict(zip(self.argument_names, args, strict=True)))
-        return make_plan(shape, call, given, program.loaded(device), watches)
+        return make_plan(shape, call, given, program, device, watches)
 
     def _place(self, args: tuple[Any, ...]) -> tuple[list[Argument], Device | None, HostArrays]:
         names = self.argument_names

@@ -21,13 +21,14 @@ import operator
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from cktile_jit.backends.driver import Function
+from cktile_jit.backends.driver import Device
 from cktile_jit.runtime.arguments import Argument, kernargs_layout, specialise
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.fingerprint import key_of
 from cktile_jit.runtime.grid import GridAndBlock, grid_limits, integers, is_single
 from cktile_jit.runtime.guards import Guards
 from cktile_jit.runtime.placement import stream_handle
+from cktile_jit.runtime.program import Program
 from cktile_jit.runtime.simulation import current_simulation
 from cktile_jit.runtime.watches import Watches
 
@@ -55,14 +56,15 @@ def make_plan(
     grid: Any,
     call: Call,
     arguments: Sequence[Argument],
-    function: Function,
+    program: Program,
+    device: Device,
     watches: Watches,
 ) -> Plan | None:
     """For calls with the same `constants_key`. None if they need copies, or several streams."""
     if not (current := common_stream([array for array in arguments if isinstance(array, Array)])):
         return None
-    guards = Guards()
-    blocks, held = _guard_grid(guards, grid, function.block_size), guards.held
+    guards, function = Guards(), program.loaded(device)
+    blocks, held = _guard_grid(guards, grid, program), guards.held
     if (fields := _guard_call(guards, call, arguments, watches)) is None:
         return None
     stream = f"{held(current)}() if stream is None else {held(stream_handle)}(stream)"
@@ -115,9 +117,9 @@ def _guard_call(
     return fields
 
 
-def _guard_grid(guards: Guards, grid: Any, block_size: int) -> list[str]:
+def _guard_grid(guards: Guards, grid: Any, program: Program) -> list[str]:
     """Gives the source of its three lengths."""
-    held = guards.held
+    held, block_size = guards.held, program.block_size
     if type(grid) is GridAndBlock:
         guards.lines.append("grid, block = grid.grid, grid.block")
         grid, block = grid.grid, grid.block
@@ -129,7 +131,7 @@ def _guard_grid(guards: Guards, grid: Any, block_size: int) -> list[str]:
     if not is_single(grid):
         lengths = list("xyz"[: len(grid)])
         guards.lines.append(f"[{', '.join(lengths)}] = grid")
-    for length, limit in zip(lengths, grid_limits(block_size), strict=False):
+    for length, limit in zip(lengths, grid_limits(block_size, program.max_blocks), strict=False):
         whole = length if type(grid) is int else f"({length} := {held(operator.index)}({length}))"
         guards.require(f"0 < {whole} <= {limit}")
     return [*lengths, "1", "1"][:3]

@@ -37,6 +37,7 @@ class Program(ABC):
         lds_bytes: int,
         writes: Mapping[int, tuple[Location, ...]],
         grid_axes: frozenset[int],
+        max_blocks: int | None,
     ) -> None:
         self.name, self.target = name, target
         self.argument_names, self.specs = argument_names, specs
@@ -44,6 +45,8 @@ class Program(ABC):
         #: The arrays that the kernel may write, by index, each with the first place that does.
         self.writes = writes
         self.grid_axes = grid_axes
+        #: The longest grid that it is right for, along its first axis. None stands for any.
+        self.max_blocks = max_blocks
         #: For run-time arguments, by name.
         self.defaults: Mapping[str, Any] = {}
         self._loaded: dict[Device, Function] = {}

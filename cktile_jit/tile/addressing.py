@@ -18,12 +18,12 @@ from cktile_jit.emit.operators import apply
 from cktile_jit.emit.registers import Pack, splat
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, Value, as_scalar, call, constant, convert
+from cktile_jit.emit.values import Scalar, Value, call, constant, convert
 from cktile_jit.intrinsics import arithmetic, memory
 from cktile_jit.intrinsics.types import Pointer, Space
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound
-from cktile_jit.tile.index import Index, Term, emit
+from cktile_jit.tile.index import Index, Term, emit, emit_typed, typed
 from cktile_jit.tile.plan import Access, Planner
 
 Result = TypeVar("Result")
@@ -91,10 +91,10 @@ class Addressing:
             return length.constant
         start, size = self._unsigned_pair(origin, length)
         room = apply("maximum", size, start) - start
-        return room.view(f"i{room.dtype.itemsize}").but(weak=True)
+        return room.view(f"i{room.dtype.itemsize}")
 
     def _unsigned_pair(self, index: Index, length: Index) -> tuple[Scalar, Scalar]:
-        first, size = as_scalar(emit(index)), as_scalar(emit(length))
+        first, size = emit_typed(index), emit_typed(length)
         if size.facts.in_type(size.dtype).low < 0:
             size = apply("maximum", size, 0)
         wider = max(first.dtype, size.dtype, key=lambda dtype: dtype.itemsize)
@@ -185,7 +185,7 @@ class Addressing:
 
 def _wrapped(value: Any, dtype: DType) -> Scalar:
     """An offset that is too large for `dtype` belongs to a lane outside the view."""
-    return convert(as_scalar(value), dtype)
+    return typed(value).astype(dtype)
 
 
 def _unsigned(value: Any, like: DType) -> Scalar:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from functools import cache
 from typing import Any, Literal
 
 from cktile_jit.dtypes import bit_width, register_bits, uint32
-from cktile_jit.emit.registers import Pack, Registers, bitcast, splat
+from cktile_jit.emit.registers import Pack, bitcast, splat
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import call
 from cktile_jit.errors import TileError
@@ -106,7 +107,7 @@ def _by_lanes(
         for position, member in enumerate(members(first))
     }
     ordered = tuple(slots[tuple(offset)] for offset in wanted.element_offsets.tolist())
-    return DistributedTensor(wanted, Registers(tile.dtype, ordered, tile.registers.weak))
+    return DistributedTensor(wanted, replace(tile.registers, slots=ordered))
 
 
 def _through_lds(tile: DistributedTensor, wanted: Distribution) -> DistributedTensor:

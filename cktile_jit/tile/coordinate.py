@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.arguments import is_power_of_two
 from cktile_jit.layout.transforms import Freeze, Merge
-from cktile_jit.tile.index import Index, emit
+from cktile_jit.tile.index import Index, emit_weak, near
 
 #: For each merge, the digits at the origin; or none, if dividing is only a shift.
 Anchors: TypeAlias = tuple[tuple[Any, ...], ...]
@@ -51,7 +51,7 @@ class Locator:
 
     def lift(self, value: Any) -> Index:
         if id(value) not in self._lifted:
-            self._lifted[id(value)] = value, Index.of(value)
+            self._lifted[id(value)] = value, near(value)
         return self._lifted[id(value)][1]
 
     def _split(self, merge: int, upper: Index, lengths: Sequence[Index]) -> tuple[Index, ...]:
@@ -94,4 +94,4 @@ def move_anchors(
     locator.locate(
         index if anchors is None else [i + by for i, by in zip(index, step, strict=True)]
     )
-    return tuple(tuple(map(emit, digits)) for digits in locator.digits)
+    return tuple(tuple(map(emit_weak, digits)) for digits in locator.digits)

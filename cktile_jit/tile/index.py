@@ -18,7 +18,7 @@ from cktile_jit.emit.facts import Facts, result_facts
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, as_index, as_scalar, convert, describe
+from cktile_jit.emit.values import Scalar, as_index, as_python_int, as_scalar, clamped, describe
 from cktile_jit.errors import TileError
 
 Result = TypeVar("Result")
@@ -291,14 +291,37 @@ def _at(term: Term, positions: Sequence[Any]) -> Any:
 
 
 def emit(index: Index, *, wide: bool = False) -> Any:
-    """The run-time value, or an `int`. The constant comes last, for an instruction to absorb.
+    """A typed run-time value, or an `int`. The constant comes last, for an instruction to absorb.
 
-    All of a sum has one width: terms that cancel must not wrap apart.
+    All of a sum has one width and wraps in it: terms that cancel must not wrap apart.
     """
     if not index.terms:
         return index.constant
-    wide = current_trace().index_dtype == int32 and (wide or index.is_wide)
+    wide = wide or index.is_wide or current_trace().index_dtype == int64
     return _shared(_sum, Index(0, index.terms), wide) + index.constant
+
+
+def emit_typed(index: Index, *, wide: bool = False) -> Scalar:
+    return typed(emit(index, wide=wide))
+
+
+def emit_weak(index: Index) -> Any:
+    """For a value that a user may see."""
+    value = emit(index)
+    return as_python_int(value) if isinstance(value, Scalar) else value
+
+
+def typed(value: Any) -> Scalar:
+    scalar = as_scalar(value)
+    return scalar.but(weak=False) if scalar.weak else scalar
+
+
+def near(value: Any) -> Index:
+    """A parameter of a view. Among arrays under 2 GiB, what lies past 32 bits is outside anyway."""
+    is_wide = isinstance(value, Scalar) and value.weak and value.dtype == int64
+    if is_wide and current_trace().index_dtype == int32:
+        return Index.of(_shared(lambda *_: clamped(value, _NARROW - 1), value._ir, near))
+    return Index.of(value)
 
 
 def _shared(make: Callable[..., Scalar], *key: Any) -> Scalar:
@@ -321,13 +344,13 @@ def _sum(index: Index, wide: bool) -> Any:
         value = term.operands[0]
     else:
         value = _shared(_compute, term, wide and term.operation == "multiply")
-    return (convert(value, int64) if wide else value) * factor
+    return (value.astype(int64) if wide else typed(value)) * factor
 
 
 def _compute(term: Term, wide: bool) -> Any:
-    a, b = (as_scalar(emit(operand, wide=wide)) for operand in term.operands)
+    a, b = (emit_typed(operand, wide=wide) for operand in term.operands)
     if term.operation == "carry":
-        return as_index(a >= b)
+        return (a >= b).astype(int32)
     if term.operation == "wrap":
         return apply("where", a >= b, a - b, a).but(facts=term.facts)
     return apply(term.operation, a, b)

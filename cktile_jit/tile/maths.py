@@ -11,7 +11,7 @@ from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.folding import folded
 from cktile_jit.emit.operators import Operand, apply
-from cktile_jit.emit.values import Scalar, as_scalar, describe, kind_of
+from cktile_jit.emit.values import Scalar, as_python_int, as_scalar, describe, facts_of, kind_of
 from cktile_jit.errors import TileError
 from cktile_jit.layout.arguments import as_int, is_power_of_two
 
@@ -74,7 +74,12 @@ def ceil_div(a: Any, b: Any) -> Any:
     ):
         return (a + (b - 1)) // b
     quotient, remainder = divmod(a, b)
-    return quotient + (remainder != 0)
+    result = quotient + (remainder != 0)
+    if isinstance(result, Scalar) and result.weak and is_integer(result.dtype):
+        low, high, _ = facts_of(a).in_type(kind_of(a).dtype)
+        if facts_of(b).low >= 0:  # Rounding up never takes it past `a`, or 1 if `b` is zero.
+            return as_python_int(result.but(facts=result.facts.within(min(low, 0), max(high, 1))))
+    return result
 
 
 def cast(value: Any, dtype: Any, *, saturate: bool = False) -> Any:
@@ -103,6 +108,5 @@ def assume(
     if not isinstance(value, Scalar):
         return value
     known = value.facts.in_type(value.dtype)
-    return value.but(
-        facts=Facts(max(known.low, least), min(known.high, greatest), max(known.multiple, multiple))
-    )
+    facts = known.within(least, greatest)._replace(multiple=max(known.multiple, multiple))
+    return as_python_int(value.but(facts=facts)) if value.weak else value.but(facts=facts)

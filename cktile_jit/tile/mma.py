@@ -10,6 +10,7 @@ from itertools import product
 from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype, float8_e8m0fnu
+from cktile_jit.emit.promotion import Kind, is_storable
 from cktile_jit.emit.registers import Pack, Registers
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import call, describe
@@ -21,7 +22,7 @@ from cktile_jit.targets import Target, current_target, get_target
 from cktile_jit.tile.alignment import corresponding_elements
 from cktile_jit.tile.mma_layout import Operands, choose_k_pack, operands_of, ordered_along_k
 from cktile_jit.tile.mma_selector import select_op
-from cktile_jit.tile.tensor import DistributedTensor, as_tile, full, registers_as
+from cktile_jit.tile.tensor import DistributedTensor, as_tile, full, spread
 from cktile_jit.tile.threads import claim
 
 
@@ -241,7 +242,7 @@ class WaveWiseMma:
     def _blocks(self, tile: Any, name: str, dtype: DType) -> list[Pack]:
         """An operand as the vectors that the instruction takes, one for each block."""
         tile, wanted = as_tile(tile, f"the operand {name}"), claim(getattr(self, name))
-        if (tile.lengths, tile.dtype) != (wanted.lengths, dtype):
+        if tile.lengths != wanted.lengths or not is_storable(Kind(tile.dtype, tile.weak), dtype):
             raise TileError(
                 f"the operand {name} must have lengths {wanted.lengths} and type {dtype}, "
                 f"but it is a {tile!r}; A is (m, k), B is (n, k) and C is (m, n), over all waves"
@@ -252,7 +253,7 @@ class WaveWiseMma:
                 f"`convert_tile(tile, mma.{name})`:"
                 f"\n    it has {tile.distribution}\n    not {wanted}"
             )
-        registers = registers_as(tile, wanted)
+        registers = spread(tile, wanted, dtype)
         size = getattr(self._operands, name).elements if len(name) == 1 else 1
         return [
             registers.pack(range(start, start + size)) for start in range(0, len(registers), size)

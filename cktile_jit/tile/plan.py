@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 
 from cktile_jit.emit.control import control_uniformity
 from cktile_jit.emit.uniformity import Uniform, uniformity
-from cktile_jit.emit.values import facts_of
+from cktile_jit.emit.values import Scalar, as_index, facts_of
 from cktile_jit.layout import Distribution
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound, Locator
 from cktile_jit.tile.index import Index
+from cktile_jit.tile.reach import narrowed
 from cktile_jit.tile.tensor import registers_as
 from cktile_jit.tile.threads import coordinates_of, get_warp_size, thread_number
 from cktile_jit.tile.view import TensorView
@@ -71,7 +72,9 @@ class Planner:
             self.lane = coordinates_of(self.thread, distribution.thread_digits, window.ndim)
             for dim, indices in enumerate(window.gathered):
                 if indices is not None:
-                    self._indices[dim] = _scalars(registers_as(indices, distribution))
+                    self._indices[dim] = _scalars(
+                        registers_as(indices, distribution), window.view.lengths[dim]
+                    )
 
     @cached_property
     def promised(self) -> list[Bound]:
@@ -179,11 +182,18 @@ def acts_as_one(*planners: Planner) -> bool:
     return control_uniformity() >= needed and uniformity(*planners) >= needed
 
 
-def _scalars(registers: Any) -> list[Index]:
+def _scalars(registers: Any, length: Any) -> list[Index]:
     """An index for each register: the same object for those that are one element broadcast."""
     firsts = {(id(pack), at): e for e, (pack, at) in reversed(list(enumerate(registers.slots)))}
-    indices = {slot: Index.of(registers.scalar(element)) for slot, element in firsts.items()}
+    indices = {
+        slot: Index.of(_gathered(registers.scalar(element), length))
+        for slot, element in firsts.items()
+    }
     return [indices[id(pack), at] for pack, at in registers.slots]
+
+
+def _gathered(index: Scalar, length: Any) -> Any:
+    return narrowed(as_index(index), length)
 
 
 def _holds(index: Index, length: Index) -> bool:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from cktile_jit.dtypes import int32, is_float
+from cktile_jit.dtypes import int32, int64, is_float
+from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.promotion import category
 from cktile_jit.emit.registers import Registers
@@ -70,9 +71,11 @@ def block_tile_reduce(
         results = op(a, b) if several else (op(*a, *b),)
         return tuple(_like(old, new) for old, new in zip(a, results, strict=True))
 
-    # A count of booleans or bytes would overflow. It is made wide, but weak.
-    widened = op in (add, multiply) and not is_float(tiles[0].dtype) and tiles[0].dtype.itemsize < 4
-    tiles = [each.astype(int32) for each in tiles] if widened else tiles
+    count = math.prod(distribution.lengths[axis] for axis in axes)
+    exact = [_exact_result(each, op, count) for each in tiles]
+    tiles = [
+        x.astype(narrowest(facts)) if facts else x for x, facts in zip(tiles, exact, strict=True)
+    ]
     reduced = distribution.reduced(axes)
     fold: Callable[..., Item] = reduce if op in _EXTREMES else _tree
     items = _within_lanes(tiles, axes, partial(fold, combine))
@@ -83,8 +86,22 @@ def block_tile_reduce(
         items = [_tree(combine, _from_each_lane(item, placed)) for item in items]
     if across_waves:
         items = _through_lds(items, distribution, axes, across_waves, combine)
-    results = tuple(_tiles(items, reduced, weak=widened))
+    results = tuple(
+        replace(x, registers=replace(x.registers, weak=True, facts=facts)) if facts else x
+        for x, facts in zip(_tiles(items, reduced), exact, strict=True)
+    )
     return results if several else results[0]
+
+
+def _exact_result(tile: DistributedTensor, op: Any, count: int) -> Facts | None:
+    """The facts of a result that is exact, as a sum of booleans or bytes is in NumPy too."""
+    is_narrow = op in (add, multiply) and tile.dtype.itemsize < 4
+    if is_float(tile.dtype) or not (is_narrow or (tile.weak and tile.dtype in (int32, int64))):
+        return None
+    each = tile.registers.facts.in_type(tile.dtype)
+    if op in _EXTREMES:
+        return each
+    return (each.times(Facts(1, count)) if op is add else Facts()).in_type(int64)
 
 
 def block_tile_argmax(
@@ -122,7 +139,7 @@ def _like(old: Scalar, new: Any) -> Scalar:
             f"the operator turns two of {old.dtype} into {describe(new)}; "
             "convert the tile with `astype` before reducing it"
         )
-    return convert(new, old.dtype).but(weak=False)
+    return convert(new, old.dtype).but(weak=False, facts=UNKNOWN)
 
 
 def _tree(combine: Combine, items: Sequence[Item]) -> Item:
@@ -131,10 +148,8 @@ def _tree(combine: Combine, items: Sequence[Item]) -> Item:
     return combine(_tree(combine, items[:half]), _tree(combine, items[half:])) if half else items[0]
 
 
-def _tiles(
-    items: Sequence[Item], distribution: Distribution, *, weak: bool = False
-) -> list[DistributedTensor]:
-    parts = (replace(Registers.of(part), weak=weak) for part in zip(*items, strict=True))
+def _tiles(items: Sequence[Item], distribution: Distribution) -> list[DistributedTensor]:
+    parts = map(Registers.of, zip(*items, strict=True))
     return [DistributedTensor(distribution, registers) for registers in parts]
 
 

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 from cktile_jit.dtypes import DType, float32, is_float
+from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.promotion import promote
 from cktile_jit.emit.registers import Registers
-from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import convert, kind_of
 from cktile_jit.frontend.builtins import staged_callee
 from cktile_jit.layout import Distribution
-from cktile_jit.tile.index import emit
+from cktile_jit.tile.index import emit_weak
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim, coordinates_of, thread_number
 
@@ -46,7 +46,7 @@ def tile_indices(distribution: Any) -> tuple[DistributedTensor, ...]:
 def _element_indices(distribution: Distribution) -> list[tuple[Any, ...]]:
     number = thread_number(distribution.threads)
     first = coordinates_of(number, distribution.thread_digits, distribution.ndim)
-    coordinate = cache(emit)
+    coordinate = cache(emit_weak)
     return [
         tuple(coordinate(start + step) for start, step in zip(first, offset, strict=True))
         for offset in distribution.element_offsets.tolist()
@@ -55,9 +55,9 @@ def _element_indices(distribution: Distribution) -> list[tuple[Any, ...]]:
 
 def tile_of(distribution: Distribution, values: Sequence[Any], like: DType) -> DistributedTensor:
     """A tile of this lane's scalars. Python's floats take the type `like`, or else float32."""
-    kinds = tuple(dict.fromkeys(map(kind_of, values)))
-    dtype, weak = promote("where", kinds, current_trace().index_dtype)
+    dtype, weak = promote("where", tuple(dict.fromkeys(map(kind_of, values))))
     if weak and is_float(dtype):
         dtype, weak = like if is_float(like) else float32, False
-    registers = Registers.of([convert(value, dtype) for value in values])
-    return DistributedTensor(distribution, replace(registers, weak=weak))
+    scalars = [convert(value, dtype) for value in values]
+    facts = reduce(Facts.union, (scalar.facts for scalar in scalars))
+    return DistributedTensor(distribution, replace(Registers.of(scalars), weak=weak, facts=facts))

@@ -5,19 +5,30 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from cktile_jit.dtypes import DType, as_dtype, bit_width, bool_
+from cktile_jit.dtypes import DType, as_dtype, bit_width, bool_, is_integer
 from cktile_jit.emit.carried import Carried
-from cktile_jit.emit.operators import Operand
-from cktile_jit.emit.promotion import Kind, is_number, promote
-from cktile_jit.emit.registers import Registers, map_registers
+from cktile_jit.emit.facts import UNKNOWN, Facts
+from cktile_jit.emit.operators import Operand, require_that_it_fits
+from cktile_jit.emit.promotion import PREDICATES, is_number, is_storable, promote, typing
+from cktile_jit.emit.registers import Registers, cast_registers, map_registers
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import Scalar, call, convert, describe, kind_of
+from cktile_jit.emit.values import (
+    Scalar,
+    call,
+    carrier_of_bits,
+    convert,
+    describe,
+    instruction,
+    kind_of,
+    known_of,
+)
 from cktile_jit.errors import TileError
-from cktile_jit.intrinsics import arithmetic, casts
+from cktile_jit.intrinsics import arithmetic
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_axis
 from cktile_jit.tile.alignment import common_distribution, corresponding_elements
@@ -51,6 +62,11 @@ class DistributedTensor(Operand, Carried):
         return self.registers.dtype
 
     @property
+    def weak(self) -> bool:
+        """Whether its elements are Python's numbers, which take the type of what they meet."""
+        return self.registers.weak
+
+    @property
     def lengths(self) -> tuple[int, ...]:
         return self.distribution.lengths
 
@@ -68,7 +84,9 @@ class DistributedTensor(Operand, Carried):
     def astype(self, dtype: Any, *, saturate: bool = False) -> DistributedTensor:
         """Convert as NumPy and `ml_dtypes` do. With `saturate`, what is out of range is clamped."""
         with current_trace().site():
-            return replace(self, registers=_cast(self.registers, as_dtype(dtype), saturate))
+            return replace(
+                self, registers=cast_registers(self.registers, as_dtype(dtype), saturate)
+            )
 
     def view(self, dtype: Any) -> DistributedTensor:
         """The same bits as another type. If its size differs, so does the last dimension's length.
@@ -76,6 +94,8 @@ class DistributedTensor(Operand, Carried):
         Two 4-bit elements come of each byte, the low half first.
         """
         dtype = as_dtype(dtype)
+        if self.weak and is_integer(self.dtype):
+            return self.astype(carrier_of_bits(dtype)).view(dtype)
         old, new = bit_width(self.dtype), bit_width(dtype)
         if old == new:
             return replace(self, registers=self.registers.viewed_as(dtype))
@@ -146,26 +166,32 @@ class DistributedTensor(Operand, Carried):
                 return {"distribution": self.distribution, "registers": other.registers.take(order)}
         return None
 
+    def _facts_here(self) -> Facts:
+        return self.registers.facts
+
+    def _elements(self) -> tuple[Scalar, ...]:
+        return self.thread_buffer
+
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> DistributedTensor:
         trace = current_trace()
         tiles = [x for x in operands if isinstance(x, DistributedTensor)]
         distribution = common_distribution([tile.distribution for tile in tiles])
         conditions = 1 if operation == "where" else 0
-        dtype, weak = promote(
-            operation, tuple(map(_kind, operands[conditions:])), trace.index_dtype
-        )
+        known = tuple(map(known_of, operands[conditions:]))
+        work, (dtype, weak), facts = typing(operation, known)
+        chosen = instruction(operation, work, known)
         with trace.site():
             inputs = [
-                spread(operand, distribution, bool_ if place < conditions else dtype)
+                spread(operand, distribution, bool_ if place < conditions else work)
                 for place, operand in enumerate(operands)
             ]
             registers = map_registers(
-                lambda *packs: call(
-                    arithmetic.elementwise(operation, dtype, packs[0].count), *packs
-                ),
+                lambda *packs: call(arithmetic.elementwise(chosen, work, packs[0].count), *packs),
                 *inputs,
             )
+            if operation not in PREDICATES:
+                registers = replace(cast_registers(registers, dtype), facts=facts)
         return DistributedTensor(distribution, replace(registers, weak=weak))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
@@ -193,20 +219,6 @@ class DistributedTensor(Operand, Carried):
         return f"{'x'.join(map(str, self.lengths)) or '0-D'} tile of {self.dtype}"
 
 
-def _kind(operand: Any) -> Kind:
-    if isinstance(operand, DistributedTensor):
-        return Kind(operand.dtype, operand.registers.weak)
-    return kind_of(operand)
-
-
-def _cast(registers: Registers, dtype: DType, saturate: bool = False) -> Registers:
-    if registers.dtype == dtype and not saturate:
-        return replace(registers, weak=False)
-    return map_registers(
-        lambda pack: call(casts.cast(registers.dtype, dtype, pack.count, saturate), pack), registers
-    )
-
-
 def as_tile(value: Any, what: str) -> DistributedTensor:
     if not isinstance(value, DistributedTensor):
         raise TileError(f"{what} must be a tile, but it is {describe(value)}; see `load_tile`")
@@ -224,8 +236,9 @@ def registers_as(tile: DistributedTensor, distribution: Distribution) -> Registe
 def spread(operand: Any, distribution: Distribution, dtype: DType) -> Registers:
     """A tile or a scalar, converted to `dtype` and broadcast."""
     if isinstance(operand, DistributedTensor):
+        require_that_it_fits(operand, dtype)
         return registers_as(
-            replace(operand, registers=_cast(operand.registers, dtype)), distribution
+            replace(operand, registers=cast_registers(operand.registers, dtype)), distribution
         )
     return Registers.of([convert(operand, dtype)] * distribution.elements)
 
@@ -257,18 +270,21 @@ def concatenate(tiles: Sequence[DistributedTensor], axis: int = 0) -> Distribute
     if not tiles:
         raise TileError("`concatenate` needs at least one tile")
     first = as_tile(tiles[0], "what is concatenated")
-    for tile in tiles:
-        if (as_tile(tile, "what is concatenated").lengths, tile.dtype) != (
-            first.lengths,
-            first.dtype,
-        ):
+    kinds = [known_of(as_tile(tile, "what is concatenated")).kind for tile in tiles]
+    dtype, weak = promote("where", tuple(dict.fromkeys(kinds)))
+    for tile, kind in zip(tiles, kinds, strict=True):
+        if tile.lengths != first.lengths or not is_storable(kind, dtype):
             raise TileError(f"cannot concatenate a {first!r} and a {tile!r}; they must be alike")
     part, axis = first.distribution, as_axis(axis, first.ndim)
     elements = Digit(len(tiles), axis, part.lengths[axis]), *part.element_digits
     whole = claim(Distribution.from_digits(part.ndim, part.thread_digits, elements, part.p_lengths))
-    slots = tuple(slot for tile in tiles for slot in registers_as(tile, part).slots)
-    weak = all(tile.registers.weak for tile in tiles)
-    return DistributedTensor(whole, Registers(first.dtype, slots, weak))
+    slots = tuple(slot for tile in tiles for slot in spread(tile, part, dtype).slots)
+    facts = (
+        reduce(Facts.union, (tile.registers.facts.in_type(tile.dtype) for tile in tiles))
+        if weak and is_integer(dtype)
+        else UNKNOWN
+    )
+    return DistributedTensor(whole, Registers(dtype, slots, weak, facts))
 
 
 def stack(tiles: Sequence[DistributedTensor], axis: int = 0) -> DistributedTensor:

@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from cktile_jit.dtypes import int32
 from cktile_jit.emit.control import is_divergent
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.trace import Claim, current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, as_index, call
+from cktile_jit.emit.values import Scalar, call
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics import ids, lanes
 from cktile_jit.layout import Digit, Distribution, as_distribution
 from cktile_jit.layout.arguments import as_int
+from cktile_jit.signature import MAX_BLOCKS_YZ
 from cktile_jit.targets import current_target
 from cktile_jit.tile.index import Index
 
@@ -22,22 +24,31 @@ MAX_ELEMENTS_PER_LANE = 4096
 
 
 def _identifier(intrinsic: Any, low: int, high: int, *, uniform: Uniform) -> Scalar:
-    return as_index(call(intrinsic).but(facts=Facts(low, high), uniform=uniform))
+    return call(intrinsic).astype(int32).but(weak=True, facts=Facts(low, high), uniform=uniform)
 
 
 def block_id(axis: int = 0) -> Scalar:
     """The block's place in the grid along `axis` (0, 1 or 2)."""
     axis = as_int(axis, "the grid's axis")
-    identifier = _identifier(ids.block_id(axis), 0, 2**31 - 2, uniform=Uniform.IN_BLOCK)
+    identifier = _identifier(
+        ids.block_id(axis), 0, _most_blocks(axis) - 1, uniform=Uniform.IN_BLOCK
+    )
     current_trace().findings.grid_axes.add(axis)
     return identifier
 
 
 def grid_size(axis: int = 0) -> Scalar:
     """The number of blocks along `axis` (0, 1 or 2)."""
-    return _identifier(
-        ids.grid_size(as_int(axis, "the grid's axis")), 1, 2**31 - 1, uniform=Uniform.IN_BLOCK
-    )
+    axis = as_int(axis, "the grid's axis")
+    return _identifier(ids.grid_size(axis), 1, _most_blocks(axis), uniform=Uniform.IN_BLOCK)
+
+
+def _most_blocks(axis: int) -> int:
+    if axis:
+        return MAX_BLOCKS_YZ
+    trace = current_trace()
+    trace.findings.max_blocks = trace.max_blocks
+    return trace.max_blocks or 2**31 - 1
 
 
 def thread_id() -> Scalar:

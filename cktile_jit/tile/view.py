@@ -23,6 +23,7 @@ from cktile_jit.layout import (
     transform_tensor_descriptor,
 )
 from cktile_jit.layout.arguments import as_axes, as_ints
+from cktile_jit.tile.reach import shortened
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -152,6 +153,6 @@ def transform_tensor_view(
 ) -> TensorView:
     """The same memory through one more stage of transforms, as `transform_tensor_descriptor`."""
     descriptor = as_view(view).descriptor
-    return replace(
-        view, descriptor=transform_tensor_descriptor(descriptor, transforms, lower_dims, upper_dims)
-    )
+    descriptor = transform_tensor_descriptor(descriptor, transforms, lower_dims, upper_dims)
+    *below, top = descriptor.stages
+    return replace(view, descriptor=replace(descriptor, stages=(*below, shortened(top))))

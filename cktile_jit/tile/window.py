@@ -6,7 +6,7 @@ import dis
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
@@ -20,6 +20,7 @@ from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_axis, as_int, as_ints, as_tuple
 from cktile_jit.layout.transforms import is_static
 from cktile_jit.tile.coordinate import Anchors, move_anchors
+from cktile_jit.tile.reach import advanced, narrowed, require_within_reach
 from cktile_jit.tile.slicing import read_subscript
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim
@@ -74,7 +75,7 @@ class TileWindow(Carried):
             part.start * (tile is None) for part, tile in zip(parts, self.gathered, strict=True)
         ]
         return replace(
-            moved(self, step),
+            moved(self, step, checked=False),
             lengths=tuple(map(len, parts)),
             distribution=distribution,
             gathered=tuple(
@@ -113,7 +114,7 @@ def make_tile_window(
         raise TileError(f"this is a {view!r}; slice it, move it, or make a window on its `.view`")
     view = as_view(view)
     lengths = as_ints(lengths, f"the lengths of a window on a {view!r}", 1, view.ndim)
-    origin = as_coordinates(origin, "the origin", view.ndim)
+    origin = tuple(map(narrowed, as_coordinates(origin, "the origin", view.ndim), view.lengths))
     promises = [in_bounds] * view.ndim if isinstance(in_bounds, bool) else in_bounds
     promises = tuple(map(bool, as_tuple(promises, "in_bounds", view.ndim)))
     if distribution is not None:
@@ -133,9 +134,11 @@ def move_tile_window(window: TileWindow, step: Sequence[Any]) -> TileWindow:
     return moved(as_window(window), step)
 
 
-def moved(window: TileWindow, step: Sequence[Any]) -> TileWindow:
+def moved(window: TileWindow, step: Sequence[Any], *, checked: bool = True) -> TileWindow:
     step = as_coordinates(step, "the step", window.ndim)
-    origin = tuple(start + by for start, by in zip(window.origin, step, strict=True))
+    origin = tuple(
+        map(partial(advanced, checked=checked), window.origin, step, window.view.lengths)
+    )
     anchors = move_anchors(window.view.descriptor, window.anchors, window.origin, step)
     return replace(window, origin=origin, anchors=anchors)
 
@@ -167,6 +170,7 @@ def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int
         raise TileError(
             f"indices of shape {indices.lengths} do not fit a {window!r} along axis {axis}"
         )
+    require_within_reach(window.origin[axis], window.view.lengths[axis])
     return replace(
         window, gathered=(*window.gathered[:axis], indices, *window.gathered[axis + 1 :])
     )

@@ -97,6 +97,8 @@ numbers = st.one_of(
 )
 def test_functions_of_mixed_types_fold_as_they_run(name, operands, target):
     assume(name != "fma" or not isinstance(operands[0], bool | np.bool_))
+    # An integer argument outgrows a typed integer, where a constant gives way as in NumPy.
+    assume(not (int in map(type, operands) and any(isinstance(x, np.integer) for x in operands)))
     same = np.zeros(1, bool)
     with ck.simulate(target):
         compare[1](*operands, same, name=name, known=operands[: OPERATIONS[name].arity])

@@ -22,6 +22,7 @@ OPERATORS = {
     "bitwise_xor": operator.xor,
     "left_shift": lambda a, b: a << b if 0 <= b < 8 else 0,
     "right_shift": lambda a, b: a >> (b if b >= 0 else 8),
+    "power": lambda a, b: a**b if b >= 0 else int(a in (1, -1)) * a ** (b % 2),
     "minimum": min,
     "maximum": max,
 }
@@ -50,12 +51,15 @@ def test_facts_hold_for_every_value_they_allow_even_past_overflow(name):
 @pytest.mark.parametrize(
     "function, dtype",
     [
-        (lambda t, n: t * n + 1, ck.int32),
+        (lambda t, n: t * 64 + n // 2, ck.int32),
+        (lambda t, n: t * n + 1, ck.int64),
         (lambda t, n: t + 2**40, ck.int64),
         (lambda t, n: t / n, ck.float64),
         (lambda t, n: t.astype(ck.float32) / n * 0.5, ck.float32),
         (lambda t, n: t.astype(ck.bfloat16) * 0.5 + n, ck.bfloat16),
-        (lambda t, n: t.astype(ck.int8) + n, ck.int8),
+        (lambda t, n: t.astype(ck.int8) + 3, ck.int8),
+        (lambda t, n: t.astype(ck.uint8) << n, ck.uint8),
+        (lambda t, n: t.astype(ck.uint32) * n, ck.uint32),
         (lambda t, n: t.astype(ck.int8) * 0.5, ck.float64),
         (lambda t, n: t.astype(ck.float16) + np.float32(1), ck.float32),
         (lambda t, n: np.float32(1) + t.astype(ck.float16), ck.float32),
@@ -77,7 +81,7 @@ def test_a_comparison_does_not_wrap_an_index():
 
 def test_division_rounds_down_after_an_overflow():
     expected = np.arange(64, dtype=np.int32) * np.int32(1103515245) // 7
-    assert staged(lambda t, n: t * 1103515245 // 7) == expected.tolist()
+    assert staged(lambda t, n: t.astype(ck.int32) * 1103515245 // 7) == expected.tolist()
 
 
 def test_builtins_and_math_take_run_time_values():

@@ -44,10 +44,12 @@ def planned(args, named=None, defaults=None, watches=None, grid=1):
     """A function that gives the bytes that the plan would launch with, or None."""
     values = {**{f"p{i}": arg for i, arg in enumerate(args)}, **(defaults or {})}
     arguments, _, _ = full_way(*values.values())
-    function = SimpleNamespace(block_size=256, quick_launcher=lambda _: lambda *launch: launch)
-    plan = make_plan(
-        grid, Call(args, named or {}, values), arguments, function, watches or Watches()
+    function = SimpleNamespace(quick_launcher=lambda _: lambda *launch: launch)
+    program = SimpleNamespace(
+        block_size=256, max_blocks=None, watches=Watches(), loaded=lambda _: function
     )
+    call = Call(args, named or {}, values)
+    plan = make_plan(grid, call, arguments, program, None, watches or Watches())
 
     def follow(*args, **named):
         launch = plan(1, args, named, None)

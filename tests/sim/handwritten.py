@@ -92,6 +92,7 @@ def stage(body, target, threads, lds, definitions, arrays):
         sites=tuple(site for site, _ in expanded),
         writes={n: () for n, array in enumerate(arrays.values()) if array.flags.writeable},
         grid_axes=frozenset({0}),
+        max_blocks=None,
         fallbacks=(),
     )
 

@@ -27,7 +27,9 @@ def test_any_distribution_along_any_axes(any_wave, seed):
         lambda a, _: a - ck.block_tile_reduce(a, ck.add, axes)[kept],
         distribution,
         x,
-        reference=lambda a, _: a - a.sum(axes, dtype, keepdims=True),
+        reference=lambda a, _: (
+            a - a.sum(axes, np.int32 if dtype is np.int16 else dtype, keepdims=True)
+        ),
     )
 
 

@@ -247,7 +247,7 @@ def test_refusals(body, pattern):
 def test_a_key_that_may_flip_any_bit_leaves_a_negative_constant_alone(one_target):
     @ck.tile_kernel
     def kernel(out, column, key):
-        ck.store_scalar(out, 0, emit((Index.of(column) - 8) ^ Index.of(key)))
+        ck.store_scalar(out, 0, int(emit((Index.of(column) - 8) ^ Index.of(key))))
 
     out = np.zeros(1, np.int64)
     kernel[1](out, 9, 3)

@@ -1,0 +1,51 @@
+"""Calls of empty functions, which the simulator fills in and which vanish on a GPU."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+
+from cktile_jit.dtypes import bool_, register_bits
+from cktile_jit.emit.rehearsal import not_rehearsed
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL, Printed
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+@not_rehearsed
+def require(holds: Any, *message: Any) -> None:
+    """Have the simulator stop where a run-time boolean, or an element of a tile of them, is false.
+
+    The message has text and `(value, format)` pairs. Of a tile it quotes the element that fails.
+    """
+    parts = tuple(x if isinstance(x, str) else Printed(x[0].dtype, None, x[1]) for x in message)
+    asserted = Printed(bool_, getattr(holds, "distribution", None))
+    with current_trace().site(message=parts, asserted=asserted):
+        quoted = [x[0]._elements() for x in message if not isinstance(x, str)]
+        for element, flag in enumerate(holds._elements()):
+            for slot, values in enumerate(quoted):
+                if element < len(values):
+                    hand_over(slot, values[element])
+            _call_hook(ASSERT_SYMBOL, flag.ir)
+
+
+def hand_over(slot: int, scalar: Any) -> None:
+    """Give the simulator one value of the present site's message."""
+    builder = current_trace().builder
+    bits = builder.bitcast(scalar.ir, ir.IntType(register_bits(scalar.dtype)))
+    _call_hook(PRINT_SYMBOL, _I32(slot), builder.zext(bits, _I64))
+
+
+def _call_hook(symbol: str, *operands: ir.Value) -> None:
+    trace = current_trace()
+    module = trace.function.module
+    if symbol not in module.globals:
+        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
+        hook = ir.Function(module, kind, symbol)
+        hook.linkage = "internal"
+        hook.attributes.add("alwaysinline")
+        ir.IRBuilder(hook.append_basic_block()).ret_void()
+    trace.count_operation()
+    trace.builder.call(module.globals[symbol], operands)
