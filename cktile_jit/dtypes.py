@@ -1,89 +1,165 @@
-"""Element types. They are NumPy's and `ml_dtypes`' own dtypes."""
+"""Element types. They are NumPy's and `ml_dtypes`' own dtypes.
+
+Importing `ml_dtypes` takes longer than compiling a GEMM, so its types are made on first use. Tables
+that every kernel needs therefore go by a type's name.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from cktile_jit.errors import TileError
+from cktile_jit.forks import delaying_forks
 
 DType: TypeAlias = np.dtype[Any]
 
 bool_ = np.dtype(np.bool_)
-int4 = np.dtype(ml_dtypes.int4)
 int8 = np.dtype(np.int8)
 int16 = np.dtype(np.int16)
 int32 = np.dtype(np.int32)
 int64 = np.dtype(np.int64)
-uint4 = np.dtype(ml_dtypes.uint4)
 uint8 = np.dtype(np.uint8)
 uint16 = np.dtype(np.uint16)
 uint32 = np.dtype(np.uint32)
 uint64 = np.dtype(np.uint64)
-float4_e2m1fn = np.dtype(ml_dtypes.float4_e2m1fn)
-float8_e4m3fn = np.dtype(ml_dtypes.float8_e4m3fn)
-float8_e4m3fnuz = np.dtype(ml_dtypes.float8_e4m3fnuz)
-float8_e5m2 = np.dtype(ml_dtypes.float8_e5m2)
-float8_e5m2fnuz = np.dtype(ml_dtypes.float8_e5m2fnuz)
-float8_e8m0fnu = np.dtype(ml_dtypes.float8_e8m0fnu)
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
 float16 = np.dtype(np.float16)
 float32 = np.dtype(np.float32)
 float64 = np.dtype(np.float64)
 
-SIGNED: tuple[DType, ...] = (int4, int8, int16, int32, int64)
-UNSIGNED: tuple[DType, ...] = (uint4, uint8, uint16, uint32, uint64)
-MINIFLOATS: tuple[DType, ...] = (
-    float4_e2m1fn,
-    float8_e4m3fn,
-    float8_e4m3fnuz,
-    float8_e5m2,
-    float8_e5m2fnuz,
-    float8_e8m0fnu,
-)
-FLOATS: tuple[DType, ...] = (*MINIFLOATS, bfloat16, float16, float32, float64)
-BY_NAME: dict[str, DType] = {d.name: d for d in (bool_, *SIGNED, *UNSIGNED, *FLOATS)}
+int4: DType
+uint4: DType
+float4_e2m1fn: DType
+float8_e4m3fn: DType
+float8_e4m3fnuz: DType
+float8_e5m2: DType
+float8_e5m2fnuz: DType
+float8_e8m0fnu: DType
+bfloat16: DType
 
-# Hashed, because naming and comparing dtypes is slow, and launches and staging ask all the time.
-_SIGNED, _UNSIGNED, _FLOATS = frozenset(SIGNED), frozenset(UNSIGNED), frozenset(FLOATS)
-_KNOWN: dict[Any, DType] = {**BY_NAME, **{dtype: dtype for dtype in BY_NAME.values()}}
-_NIBBLES = frozenset((int4, uint4, float4_e2m1fn))
+
+class DTypes(Sequence[DType]):
+    """Some types, given by name. Asking whether one is among them makes none."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+    def __contains__(self, dtype: object) -> bool:
+        return isinstance(dtype, np.dtype) and name_of(dtype) in self.names
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(map(_named, self.names))[index]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+
+SIGNED = DTypes("int4", "int8", "int16", "int32", "int64")
+UNSIGNED = DTypes("uint4", "uint8", "uint16", "uint32", "uint64")
+MINIFLOATS = DTypes(
+    "float4_e2m1fn",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+)
+FLOATS = DTypes(*MINIFLOATS.names, "bfloat16", "float16", "float32", "float64")
+#: Those that come from `ml_dtypes`.
+EXTENDED = DTypes("int4", "uint4", *MINIFLOATS.names, "bfloat16")
+_NIBBLES = DTypes("int4", "uint4", "float4_e2m1fn")
+_NAMES = ("bool", *SIGNED.names, *UNSIGNED.names, *FLOATS.names)
+
+
+class _ByName(Mapping[str, DType]):
+    def __getitem__(self, name: str) -> DType:
+        if name not in _NAMES:
+            raise KeyError(name)
+        return _named(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_NAMES)
+
+    def __len__(self) -> int:
+        return len(_NAMES)
+
+
+BY_NAME: Mapping[str, DType] = _ByName()
+
+
+@cache
+def _named(name: str) -> DType:
+    if name not in EXTENDED.names:
+        return np.dtype(name)
+    with delaying_forks():
+        import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+if not TYPE_CHECKING:  # Type checkers would take any name for an attribute.
+
+    def __getattr__(name: str) -> DType:
+        if name not in EXTENDED.names:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _named(name)
+
+
+# These are cached, because naming a dtype is slow, and launches and staging ask all the time.
+
+
+@cache
+def name_of(dtype: DType) -> str:
+    return dtype.name
 
 
 def as_dtype(like: Any) -> DType:
     """The supported dtype that `like` (a dtype, a scalar type or a name) stands for."""
-    if isinstance(like, np.dtype | str) and like in _KNOWN:
-        return _KNOWN[like]
+    if isinstance(like, str) and like in _NAMES:
+        return _named(like)
     try:
         dtype = np.dtype(like) if like is not None else None
     except (TypeError, ValueError):
         dtype = None
-    if dtype is None or dtype.name not in BY_NAME:
+    if dtype is None or name_of(dtype) not in _NAMES:
         shown = repr(like) if dtype is None or isinstance(like, str) else str(dtype)
-        raise TileError(f"{shown} is not a supported dtype; use one of {', '.join(BY_NAME)}")
+        raise TileError(f"{shown} is not a supported dtype; use one of {', '.join(_NAMES)}")
     if not dtype.isnative:
         raise TileError(
             f"dtype {dtype.str} has a foreign byte order; "
             "convert the array with `array.astype(array.dtype.newbyteorder('='))`"
         )
-    return BY_NAME[dtype.name]
+    return _named(name_of(dtype))
 
 
+@cache
 def is_float(dtype: DType) -> bool:
-    return dtype in _FLOATS
+    return dtype in FLOATS
 
 
+@cache
 def is_signed(dtype: DType) -> bool:
-    return dtype in _SIGNED
+    return dtype in SIGNED
 
 
+@cache
 def is_integer(dtype: DType) -> bool:
-    return dtype in _SIGNED or dtype in _UNSIGNED
+    return dtype in SIGNED or dtype in UNSIGNED
 
 
+def float_limits(dtype: DType) -> Any:
+    """`finfo`, for any of `FLOATS`."""
+    if dtype not in EXTENDED:
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
+
+
+@cache
 def bit_width(dtype: DType) -> int:
     """The bits that matter. In an array, an element narrower than a byte takes a whole one."""
     return 4 if dtype in _NIBBLES else 1 if dtype.kind == "b" else 8 * dtype.itemsize

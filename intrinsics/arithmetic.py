@@ -11,6 +11,7 @@ from typing import NamedTuple
 from llvmlite import ir
 
 from cktile_jit.dtypes import (
+    EXTENDED,
     DType,
     bit_width,
     bool_,
@@ -23,7 +24,7 @@ from cktile_jit.dtypes import (
 )
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import elementary, llvm
-from cktile_jit.intrinsics.casts import ENCODED, WIDENED, convert
+from cktile_jit.intrinsics.casts import ENCODED, convert, widened
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr, per_element, repeat_while
 from cktile_jit.intrinsics.types import llvm_type, register_type
@@ -248,7 +249,7 @@ def elementwise(name: str, dtype: DType, count: int = 1) -> Intrinsic:
     operands = [bool_, dtype, dtype] if name == "where" else [dtype] * operation.arity
     result = bool_ if operation.tests else dtype
     symbol = f"{name}.{dtype.name}.x{count}"
-    long = operation.long or (dtype in WIDENED and name != "where")
+    long = operation.long or (dtype in EXTENDED and name != "where")
 
     def emit(builder: ir.IRBuilder, target: Target, *values: ir.Value) -> ir.Value:
         def body(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
@@ -266,7 +267,7 @@ def elementwise(name: str, dtype: DType, count: int = 1) -> Intrinsic:
 def compute(name: str, target: Target, *operands: Expr) -> Expr:
     """The code of an operation. Narrow types are widened for it, as NumPy and `ml_dtypes` do."""
     operation, dtype = OPERATIONS[name], operands[0].dtype
-    wide = float32 if dtype == float16 and operation.long else WIDENED.get(dtype, dtype)
+    wide = float32 if dtype == float16 and operation.long else widened(dtype)
     operands = tuple(convert(operand, wide, target) for operand in operands)
     if name == "fma" and dtype in ENCODED:
         operation = operation._replace(formula=_fma_to_odd)

@@ -9,14 +9,12 @@ from numba import types
 
 from cktile_jit.dtypes import (
     DType,
-    bfloat16,
+    DTypes,
     bit_width,
-    float16,
-    float32,
-    float64,
     is_float,
     is_integer,
     is_signed,
+    name_of,
 )
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
@@ -35,12 +33,14 @@ OPERATIONS = {"add": "add", "min": "minimum", "max": "maximum"}
 #: Without these promises LLVM replaces AMD's float additions with a loop. They hold for the
 #: device's own memory, where a float32 addition may flush subnormals, as NVIDIA's does.
 _NATIVE_ON_AMD = ("no.fine.grained.memory", "no.remote.memory", "ignore.denormal.mode")
-_BUFFER_ADDITIONS: dict[tuple[DType, int], str] = {
-    (float16, 2): "buffer_add_f16",
-    (bfloat16, 2): "buffer_add_bf16",
-    (float32, 1): "buffer",
-    (float64, 1): "buffer_add_f64",
+_BUFFER_ADDITIONS: dict[tuple[str, int], str] = {
+    ("float16", 2): "buffer_add_f16",
+    ("bfloat16", 2): "buffer_add_bf16",
+    ("float32", 1): "buffer",
+    ("float64", 1): "buffer_add_f64",
 }
+#: The types that one instruction updates two of.
+PAIRED = DTypes("float16", "bfloat16")
 
 
 @cache
@@ -50,7 +50,7 @@ def atomic(op: str, space: Space, dtype: DType, count: int = 1) -> Intrinsic:
         raise TileError(f"{op!r} is not an atomic operation; use one of {', '.join(OPERATIONS)}")
     if bit_width(dtype) < (8 if is_integer(dtype) else 16):
         raise TileError(f"there is no atomic {op} of {dtype}; accumulate in a wider type")
-    if count != 1 and (count != 2 or dtype not in (float16, bfloat16)):
+    if count != 1 and (count != 2 or dtype not in PAIRED):
         raise TileError(f"an atomic takes one element or two 16-bit floats, not {count} of {dtype}")
 
     def emit(builder: ir.IRBuilder, target: Target, pointer: ir.Value, value: ir.Value) -> ir.Value:
@@ -64,7 +64,7 @@ def buffer_feature(op: str, dtype: DType, count: int = 1) -> str | None:
     """The feature that `buffer_atomic` needs for these, or None if no target has it."""
     if is_integer(dtype):
         return "buffer" if op in OPERATIONS and count == 1 and dtype.itemsize >= 4 else None
-    return _BUFFER_ADDITIONS.get((dtype, count)) if op == "add" else None
+    return _BUFFER_ADDITIONS.get((name_of(dtype), count)) if op == "add" else None
 
 
 @cache
@@ -81,7 +81,7 @@ def buffer_atomic(op: str, dtype: DType, count: int = 1) -> Intrinsic:
     prefix = "f" if is_float(dtype) else "" if op == "add" else "s" if is_signed(dtype) else "u"
 
     def emit(builder: ir.IRBuilder, target: Target, value: ir.Value, *place: ir.Value) -> ir.Value:
-        kind = llvm.vector(llvm.BFLOAT, count) if dtype == bfloat16 else value.type
+        kind = llvm.vector(llvm.BFLOAT, count) if name_of(dtype) == "bfloat16" else value.type
         name = f"llvm.amdgcn.raw.buffer.atomic.{prefix}{op}.{llvm.suffix(kind)}"
         operands = builder.bitcast(value, kind), *place, I32(target.cache_policies[-1])
         return builder.bitcast(llvm.call(builder, name, kind, *operands), value.type)
@@ -97,7 +97,7 @@ def _update(op: str, target: Target, pointer: ir.Value, value: Expr) -> ir.Value
     ordering = f'syncscope("{scope_of(space, target)}") monotonic'
 
     # The hardware's float minimum and maximum drop a NaN, which NumPy's keep.
-    lacking = dtype == bfloat16 and "atomic_bf16" not in target.features
+    lacking = name_of(dtype) == "bfloat16" and "atomic_bf16" not in target.features
     if is_float(dtype) and (op != "add" or lacking):
 
         def loop(builder: ir.IRBuilder, pointer: ir.Value, operand: ir.Value) -> ir.Value:
@@ -113,7 +113,7 @@ def _update(op: str, target: Target, pointer: ir.Value, value: Expr) -> ir.Value
         return llvm.pack(builder, [_update(op, target, *half) for half in halves])
 
     code = "fadd" if is_float(dtype) else op if op == "add" or is_signed(dtype) else f"u{op}"
-    kind = llvm.vector(llvm.BFLOAT, count) if dtype == bfloat16 else value.value.type
+    kind = llvm.vector(llvm.BFLOAT, count) if name_of(dtype) == "bfloat16" else value.value.type
     text = f"atomicrmw {code} %s, %s {ordering}, align {count * dtype.itemsize}"
     old = llvm.verbatim(builder, kind, text, pointer, builder.bitcast(value.value, kind))
     if "amdgcn" in target.features and space == Space.GLOBAL:

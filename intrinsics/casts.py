@@ -5,24 +5,26 @@ from __future__ import annotations
 import math
 from functools import cache
 
-import ml_dtypes
 import numpy as np
 from llvmlite import ir
 
 from cktile_jit import dtypes
 from cktile_jit.dtypes import (
+    EXTENDED,
     MINIFLOATS,
     DType,
-    bfloat16,
+    DTypes,
     bit_width,
     bool_,
     float16,
     float32,
     float64,
+    float_limits,
     int32,
     integer_range,
     is_float,
     is_signed,
+    name_of,
     uint32,
 )
 from cktile_jit.intrinsics import llvm, pins
@@ -34,21 +36,22 @@ from cktile_jit.targets import Target
 
 #: The feature whose `v_cvt_pk` instructions read and write each format, and their name for it.
 HARDWARE_FP8 = {
-    dtypes.float8_e4m3fnuz: ("fp8_fnuz", "fp8"),
-    dtypes.float8_e5m2fnuz: ("fp8_fnuz", "bf8"),
-    dtypes.float8_e4m3fn: ("fp8_ocp", "fp8"),
-    dtypes.float8_e5m2: ("fp8_ocp", "bf8"),
+    "float8_e4m3fnuz": ("fp8_fnuz", "fp8"),
+    "float8_e5m2fnuz": ("fp8_fnuz", "bf8"),
+    "float8_e4m3fn": ("fp8_ocp", "fp8"),
+    "float8_e5m2": ("fp8_ocp", "bf8"),
 }
 #: The floats that travel as their bits, and are computed with as float32.
-ENCODED = frozenset((bfloat16, *MINIFLOATS))
-#: The type in which each type that has no arithmetic of its own is computed with.
-WIDENED: dict[DType, DType] = {
-    **dict.fromkeys(ENCODED, float32),
-    dtypes.int4: dtypes.int8,
-    dtypes.uint4: dtypes.uint8,
-}
+ENCODED = DTypes("bfloat16", *MINIFLOATS.names)
 
 _MANTISSA, _BIAS = 23, 127  # Of float32.
+
+
+def widened(dtype: DType) -> DType:
+    """The type in which one is computed with. Those of `ml_dtypes` have no arithmetic."""
+    if dtype not in EXTENDED:
+        return dtype
+    return float32 if is_float(dtype) else dtypes.int8 if is_signed(dtype) else dtypes.uint8
 
 
 @cache
@@ -63,7 +66,7 @@ def cast(source: DType, result: DType, count: int = 1, saturate: bool = False) -
         def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
             return convert(Expr(builder, value, source), result, target, saturate).value
 
-        if source in WIDENED or result in WIDENED:
+        if source in EXTENDED or result in EXTENDED:
             return llvm.outlined(builder, name, llvm_type(result, count), body, value)
         return body(builder, value)
 
@@ -77,7 +80,7 @@ def convert(x: Expr, dtype: DType, target: Target, saturate: bool = False) -> Ex
     if x.dtype in ENCODED:
         x = _decode(x, target)
     elif bit_width(x.dtype) == 4:
-        x = (x.view(dtypes.int8 if is_signed(x.dtype) else dtypes.uint8) << 4) >> 4
+        x = (x.view(widened(x.dtype)) << 4) >> 4
     if dtype == bool_:
         return x.differs(0)
     if not is_float(dtype):
@@ -106,7 +109,7 @@ def _to_integer(x: Expr, dtype: DType, saturate: bool) -> Expr:
 
 
 def _clamp(x: Expr, dtype: DType, target: Target) -> Expr:
-    limits = ml_dtypes.finfo(dtype)
+    limits = float_limits(dtype)
     low, high = float(limits.min), float(limits.max)
     if "nan_minmax" in target.features:
         return x.apply("maximum", low).apply("minimum", high)
@@ -115,7 +118,7 @@ def _clamp(x: Expr, dtype: DType, target: Target) -> Expr:
 
 def _rounds_twice(source: DType, dtype: DType) -> bool:
     """Whether float32, through which every narrow float is reached, could change the result."""
-    holds_large_integers = float(ml_dtypes.finfo(dtype).max) > 2 ** (_MANTISSA + 1)
+    holds_large_integers = float(float_limits(dtype).max) > 2 ** (_MANTISSA + 1)
     return source == float64 or (
         not is_float(source) and source.itemsize > 2 and holds_large_integers
     )
@@ -149,17 +152,17 @@ def _from_raw(bits: Expr, dtype: DType) -> Expr:
 
 
 def _decode(x: Expr, target: Target) -> Expr:
-    feature, spelling = HARDWARE_FP8.get(x.dtype, ("", ""))
+    feature, spelling = HARDWARE_FP8.get(name_of(x.dtype), ("", ""))
     if feature in target.features:
         return _decode_in_hardware(x, spelling, target)
     dtype, bits = x.dtype, _raw(x)
-    if dtype == bfloat16:
+    if name_of(dtype) == "bfloat16":
         return (bits << 16).view(float32)
-    if dtype == dtypes.float8_e8m0fnu:
+    if name_of(dtype) == "float8_e8m0fnu":
         power = bits.equals(0).select(1 << (_MANTISSA - 1), bits << _MANTISSA).view(float32)
         return bits.equals(0xFF).select(math.nan, power)
 
-    limits, sign_bit = ml_dtypes.finfo(dtype), bit_width(dtype) - 1
+    limits, sign_bit = float_limits(dtype), bit_width(dtype) - 1
     magnitude = bits & ((1 << sign_bit) - 1)
     # Read in place as a float32, the exponent is off by the difference of the biases.
     in_place = (magnitude << (_MANTISSA - limits.nmant)) | (bits >> sign_bit << 31)
@@ -173,21 +176,21 @@ def _decode(x: Expr, target: Target) -> Expr:
 
 
 def _encode(x: Expr, dtype: DType, target: Target) -> Expr:
-    feature, spelling = HARDWARE_FP8.get(dtype, ("", ""))
+    feature, spelling = HARDWARE_FP8.get(name_of(dtype), ("", ""))
     if feature in target.features:
         return _encode_in_hardware(x, dtype, spelling, target)
-    if dtype == bfloat16 and "cvt_bf16" in target.features:
+    if name_of(dtype) == "bfloat16" and "cvt_bf16" in target.features:
         rounded = x.builder.fptrunc(x.value, llvm.vector(llvm.BFLOAT, x.count))
         return Expr(x.builder, rounded, dtype).view(dtype)
     bits = x.view(uint32)
-    if dtype == bfloat16:
+    if name_of(dtype) == "bfloat16":
         return _from_raw(x.isnan().select(0x7FFF0000, _round_at(bits, 16)) >> 16, dtype)
-    if dtype == dtypes.float8_e8m0fnu:
+    if name_of(dtype) == "float8_e8m0fnu":
         half = 1 << (_MANTISSA - 1)  # Ties go up. The least value, 2^-127, is a subnormal float32.
         code = (bits < half + half // 2).select(0, (bits + half) >> _MANTISSA)
         return _from_raw(((x > 0) & (x < math.inf)).select(code, 0xFF), dtype)
 
-    limits, sign_bit = ml_dtypes.finfo(dtype), bit_width(dtype) - 1
+    limits, sign_bit = float_limits(dtype), bit_width(dtype) - 1
     dropped, magnitude = _MANTISSA - limits.nmant, abs(x)
     rebias = (_BIAS - 1 + limits.minexp) << _MANTISSA
     normal = _round_at(magnitude.view(uint32) - rebias, dropped) >> dropped

@@ -14,8 +14,8 @@ from cktile_jit.intrinsics.types import llvm_type
 
 Operand: TypeAlias = "Expr | float"
 
-#: The unsigned type of each width.
-UNSIGNED = {bit_width(dtype): dtype for dtype in dtypes.UNSIGNED}
+#: The unsigned type of each width, from a byte up.
+UNSIGNED = {bits: dtypes.BY_NAME[f"uint{bits}"] for bits in (8, 16, 32, 64)}
 
 
 def _operator(on_floats: str, on_signed: str, on_unsigned: str = "") -> Callable[..., Expr]:

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, cached_property, partial
 from itertools import product
+from typing import Any
 
 from llvmlite import ir
 
 from cktile_jit import dtypes
-from cktile_jit.dtypes import DType, bfloat16, bit_width, float16, float32, float64, int8, int32
+from cktile_jit.dtypes import (
+    DType,
+    as_dtype,
+    bit_width,
+    float16,
+    float32,
+    float64,
+    int8,
+    int32,
+    name_of,
+)
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.bits import reinterpret
 from cktile_jit.intrinsics.llvm import I1, I32, I64
@@ -21,11 +32,31 @@ from cktile_jit.targets import Target, get_target
 
 __all__ = ["MmaOp", "mma_ops"]
 
-_FNUZ = {"fp8": dtypes.float8_e4m3fnuz, "bf8": dtypes.float8_e5m2fnuz}
-_OCP = {"fp8": dtypes.float8_e4m3fn, "bf8": dtypes.float8_e5m2}
+# The types of `ml_dtypes` go by name until a row that has one is asked for.
+bfloat16 = "bfloat16"
+_FNUZ = {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"}
+_OCP = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
 #: How f8f6f4's `cbsz` and `blgp` fields name the formats of A and B.
-_F8F6F4 = {dtypes.float8_e4m3fn: 0, dtypes.float8_e5m2: 1, dtypes.float4_e2m1fn: 4}
-_INT8S, _INT4S = (int8, dtypes.uint8), (dtypes.int4, dtypes.uint4)
+_F8F6F4 = {"float8_e4m3fn": 0, "float8_e5m2": 1, "float4_e2m1fn": 4}
+_INT8S, _INT4S = (int8, dtypes.uint8), ("int4", "uint4")
+
+
+class _Row:
+    """An instruction that is yet to be made."""
+
+    def __init__(self, make: Callable[..., MmaOp], *arguments: Any) -> None:
+        self._make, self._arguments = make, arguments
+        #: Those of its types are among them.
+        self.names = {x if isinstance(x, str) else name_of(x) for x in arguments}
+
+    @cached_property
+    def op(self) -> MmaOp:
+        types = {name: as_dtype(name) for name in self.names.intersection(dtypes.EXTENDED.names)}
+        return self._make(*(types.get(x, x) for x in self._arguments))
+
+
+def _row(make: Callable[..., MmaOp]) -> Callable[..., _Row]:
+    return partial(_Row, make)
 
 
 def _shape(name: str) -> list[int]:
@@ -53,13 +84,14 @@ def _as_words(builder: ir.IRBuilder, value: ir.Value, dtype: DType) -> ir.Value:
     return reinterpret(builder, value, dtype, int32) if bit_width(dtype) <= 8 else value
 
 
+@_row
 def _mfma(name: str, feature: str, a: DType, c: DType, b: DType | None = None) -> MmaOp:
     m, _, k = _shape(name)
     # gfx90a's mnemonics run the input type into the shape, and LLVM kept the names it had then.
     llvm_name = "llvm.amdgcn." + _RENAMED.get(name, name).removeprefix("v_").replace("_", ".")
 
     def operand(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
-        if a == bfloat16 and feature == "cdna4":
+        if name_of(a) == bfloat16 and feature == "cdna4":
             return builder.bitcast(value, llvm.vector(llvm.BFLOAT, value.type.count))
         value = _as_words(builder, value, a)
         return builder.bitcast(value, I64) if value.type == llvm.words(64) else value
@@ -74,6 +106,7 @@ def _mfma(name: str, feature: str, a: DType, c: DType, b: DType | None = None) -
     return MmaOp(name, feature, a, b, c, inputs, inputs, result, emit, "xf32" in name)
 
 
+@_row
 def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
     m, _, k = _shape(name)
     stem = "llvm.amdgcn.mfma.scale." + name.removeprefix("v_mfma_").replace("_", ".")
@@ -87,7 +120,7 @@ def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
         x, y, c, *scales = operands
         x, y = _as_words(builder, x, a), _as_words(builder, y, b)
         a_scale, b_scale = [scale_word(builder, scale) for scale in scales] or [I32(0), I32(0)]
-        fields = I32(_F8F6F4[a]), I32(_F8F6F4[b]), I32(0), a_scale, I32(0), b_scale
+        fields = *(I32(_F8F6F4[name_of(each)]) for each in (a, b)), I32(0), a_scale, I32(0), b_scale
         llvm_name = f"{stem}.{llvm.suffix(x.type)}.{llvm.suffix(y.type)}"
         return anchored(builder, llvm.call(builder, llvm_name, c.type, x, y, c, *fields))
 
@@ -97,6 +130,7 @@ def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
     return MmaOp(name, "cdna4", a, b, float32, lhs, rhs, result, emit, False, scales, scales)
 
 
+@_row
 def _wmma(name: str, feature: str, a: DType, c: DType, b: DType | None = None) -> MmaOp:
     b, k = a if b is None else b, _shape(name)[2]
     stem = "llvm.amdgcn." + name.removeprefix("v_").replace("_", ".")
@@ -131,6 +165,7 @@ def _in_quads(rows: int, columns: int, run: int) -> Distribution:
     return Distribution.from_digits(2, threads, elements)
 
 
+@_row
 def _mma_sync(
     shape: str, types: str, llvm_types: str, a: DType, c: DType, b: DType | None = None
 ) -> MmaOp:
@@ -172,7 +207,7 @@ _INHERITED = (
 _RENAMED = {name: old_name for name, old_name, *_ in _INHERITED}
 
 
-def _cdna2() -> Iterator[MmaOp]:
+def _cdna2() -> Iterator[_Row]:
     yield from (_mfma(name, "cdna2", a, c) for _, name, a, c in _INHERITED)
     yield _mfma("v_mfma_f32_16x16x8bf16", "cdna2", bfloat16, float32)
     yield _mfma("v_mfma_f32_32x32x4bf16", "cdna2", bfloat16, float32)
@@ -180,7 +215,7 @@ def _cdna2() -> Iterator[MmaOp]:
     yield _mfma("v_mfma_i32_32x32x8i8", "cdna2", int8, int32)
 
 
-def _mi300(fp8_feature: str, fp8: dict[str, DType]) -> Iterator[MmaOp]:
+def _mi300(fp8_feature: str, fp8: dict[str, str]) -> Iterator[_Row]:
     yield from (_mfma(name, "mfma_mi300", a, c) for name, _, a, c in _INHERITED)
     for shape in ("16x16x32", "32x32x16"):
         yield _mfma(f"v_mfma_i32_{shape}_i8", "mfma_mi300", int8, int32)
@@ -188,13 +223,13 @@ def _mi300(fp8_feature: str, fp8: dict[str, DType]) -> Iterator[MmaOp]:
             yield _mfma(f"v_mfma_f32_{shape}_{a}_{b}", fp8_feature, fp8[a], float32, fp8[b])
 
 
-def _cdna3() -> Iterator[MmaOp]:
+def _cdna3() -> Iterator[_Row]:
     yield from _mi300("cdna3", _FNUZ)
     yield _mfma("v_mfma_f32_16x16x8_xf32", "cdna3", float32, float32)
     yield _mfma("v_mfma_f32_32x32x4_xf32", "cdna3", float32, float32)
 
 
-def _cdna4() -> Iterator[MmaOp]:
+def _cdna4() -> Iterator[_Row]:
     for shape in ("16x16x32", "32x32x16"):
         yield _mfma(f"v_mfma_f32_{shape}_f16", "cdna4", float16, float32)
         yield _mfma(f"v_mfma_f32_{shape}_bf16", "cdna4", bfloat16, float32)
@@ -205,7 +240,7 @@ def _cdna4() -> Iterator[MmaOp]:
     yield from _mi300("cdna4", _OCP)
 
 
-def _rdna3(feature: str = "rdna3") -> Iterator[MmaOp]:
+def _rdna3(feature: str = "rdna3") -> Iterator[_Row]:
     yield _wmma("v_wmma_f32_16x16x16_f16", feature, float16, float32)
     yield _wmma("v_wmma_f32_16x16x16_bf16", feature, bfloat16, float32)
     yield _wmma("v_wmma_f16_16x16x16_f16", feature, float16, float16)
@@ -216,7 +251,7 @@ def _rdna3(feature: str = "rdna3") -> Iterator[MmaOp]:
         yield _wmma("v_wmma_i32_16x16x16_iu4", feature, a, int32, b)
 
 
-def _rdna4() -> Iterator[MmaOp]:
+def _rdna4() -> Iterator[_Row]:
     yield from _rdna3("rdna4")
     for a, b in product(_INT4S, _INT4S):
         yield _wmma("v_wmma_i32_16x16x32_iu4", "rdna4", a, int32, b)
@@ -224,7 +259,7 @@ def _rdna4() -> Iterator[MmaOp]:
         yield _wmma(f"v_wmma_f32_16x16x16_{x}_{y}", "rdna4", _OCP[x], float32, _OCP[y])
 
 
-def _nvidia() -> Iterator[MmaOp]:
+def _nvidia() -> Iterator[_Row]:
     yield _mma_sync("m16n8k16", "f32.f16.f16.f32", "f32.f32", float16, float32)
     yield _mma_sync("m16n8k16", "f32.bf16.bf16.f32", "bf16", bfloat16, float32)
     yield _mma_sync("m16n8k16", "f16.f16.f16.f16", "f16.f16", float16, float16)
@@ -234,7 +269,7 @@ def _nvidia() -> Iterator[MmaOp]:
         yield _mma_sync("m16n8k32", f"s32.{x}.{y}.s32", x if x == y else f"{x}.{y}", a, int32, b)
 
 
-_TABLES: dict[str, Callable[[], Iterator[MmaOp]]] = {
+_TABLES: dict[str, Callable[[], Iterator[_Row]]] = {
     "cdna2": _cdna2,
     "cdna3": _cdna3,
     "cdna4": _cdna4,
@@ -245,11 +280,19 @@ _TABLES: dict[str, Callable[[], Iterator[MmaOp]]] = {
 
 
 @cache
-def _rows(feature: str) -> tuple[MmaOp, ...]:
+def _rows(feature: str) -> tuple[_Row, ...]:
     return tuple(_TABLES[feature]())
 
 
-def mma_ops(target: str | Target) -> tuple[MmaOp, ...]:
-    """A target's matrix instructions, one row for each choice of input types."""
+def mma_ops(target: str | Target, dtype: Any = None) -> tuple[MmaOp, ...]:
+    """A target's matrix instructions, one row for each choice of input types.
+
+    With `dtype`, only those that take it as A or as B.
+    """
     features = get_target(target).features
-    return tuple(row for feature in _TABLES if feature in features for row in _rows(feature))
+    rows = [row for feature in _TABLES if feature in features for row in _rows(feature)]
+    if dtype is None:
+        return tuple(row.op for row in rows)
+    dtype = as_dtype(dtype)
+    ops = (row.op for row in rows if name_of(dtype) in row.names)
+    return tuple(op for op in ops if dtype in (op.a_dtype, op.b_dtype))

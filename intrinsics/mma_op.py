@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
-from cktile_jit.dtypes import DType, as_dtype, float8_e8m0fnu
+from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.define import Emit, Intrinsic, instruction
 from cktile_jit.intrinsics.types import register_type
@@ -13,6 +13,7 @@ from cktile_jit.layout import Distribution, as_distribution
 
 #: The run of k that shares a block scale.
 SCALE_BLOCK = 32
+SCALE_TYPE = "float8_e8m0fnu"
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -83,7 +84,7 @@ class MmaOp:
         """`scaled_intrinsic(a, b, c, a_scale, b_scale)`, with scales of type float8_e8m0fnu."""
         if self.a_scale is None or self.b_scale is None:
             return None
-        return self._intrinsic(*((float8_e8m0fnu, s) for s in (self.a_scale, self.b_scale)))
+        return self._intrinsic(*((as_dtype(SCALE_TYPE), s) for s in (self.a_scale, self.b_scale)))
 
     def _intrinsic(self, *scales: tuple[DType, Distribution]) -> Intrinsic:
         operands = (self.a_dtype, self.a), (self.b_dtype, self.b), (self.c_dtype, self.c), *scales

@@ -11,10 +11,8 @@ from numba import from_dtype, types
 from numba.extending import models, register_model
 
 from cktile_jit.dtypes import (
-    MINIFLOATS,
+    EXTENDED,
     DType,
-    bfloat16,
-    bit_width,
     float16,
     float32,
     float64,
@@ -64,7 +62,7 @@ class _PointerModel(models.PrimitiveModel):
 @cache
 def register_type(dtype: DType, count: int = 1) -> types.Type:
     """The Numba type of `count` elements. One element is a scalar, never a vector."""
-    numba_lacks = dtype in (float16, bfloat16, *MINIFLOATS) or bit_width(dtype) == 4
+    numba_lacks = dtype == float16 or dtype in EXTENDED
     return Register(dtype, count) if count > 1 or numba_lacks else from_dtype(dtype)
 
 

@@ -10,7 +10,7 @@ import math
 from functools import cache
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
@@ -31,7 +31,7 @@ def softmax_kernel(x: Any, out: Any, *, config: RowConfig) -> None:
         return ck.fast_exp2(tile * math.log2(math.e)) if x.dtype.itemsize == 2 else ck.exp(tile)
 
     # The maximum starts finite, so that a chunk that is all -inf weighs 0 and not NaN.
-    top, total = rows.full(ml_dtypes.finfo(rows.dtype).min), rows.full(0)
+    top, total = rows.full(np.finfo(rows.dtype).min), rows.full(0)
     for column in columns:
         chunk = rows.load(column, fill=-math.inf)
         new_top = ck.fmax(top, rows.reduce(chunk, ck.fmax))
@@ -49,7 +49,7 @@ def rmsnorm_kernel(x: Any, out: Any, weight: Any, eps: Any, *, config: RowConfig
     columns = [0] if config.resident else range(0, rows.length, config.width)
 
     # Beside the squares go those of a shrunken copy, which take over if the first overflow.
-    shrink = 2.0 ** (ml_dtypes.finfo(rows.dtype).maxexp * -5 // 8)
+    shrink = 2.0 ** (np.finfo(rows.dtype).maxexp * -5 // 8)
     squares, shrunken = rows.full(0), rows.full(0)
     for column in columns:
         chunk = rows.load(column)
@@ -102,7 +102,7 @@ def layernorm_kernel(
         own_total, own_squares = rows.sums(centred, centred * centred)
         total, squares = total + own_total, squares + own_squares
 
-    mean, least = total / rows.length, ml_dtypes.finfo(rows.dtype).smallest_normal
+    mean, least = total / rows.length, np.finfo(rows.dtype).smallest_normal
     variance = ck.maximum(squares / rows.length - mean * mean, 0)
     eps = ck.cast(eps, rows.dtype)
     # Scaled, `eps` must not vanish: it is all that a constant row has.
@@ -114,7 +114,7 @@ def layernorm_kernel(
 
 def _unit_for(size: ck.DistributedTensor) -> Any:
     """The power of two that scales `size` to between 1 and 2, or else the least normal one."""
-    limits = ml_dtypes.finfo(size.dtype)
+    limits = np.finfo(size.dtype)
     bits = ck.fmin(size, 1 / limits.smallest_normal).view(f"i{size.dtype.itemsize}")
     twice_the_bias = 2 * (limits.maxexp - 1)
     return (twice_the_bias - (bits >> limits.nmant) << limits.nmant).view(size.dtype)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cktile_jit as ck
+from cktile_jit.dtypes import DTypes
 from cktile_jit.ops import checks
 from cktile_jit.runtime import Array
 
-FLOATS = (ck.float16, ck.bfloat16, ck.float32, ck.float64)
+FLOATS = DTypes("float16", "bfloat16", "float32", "float64")
 
 #: The elements that a lane scales and stores at a time.
 _PIECE = 8

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from cktile_jit.dtypes import bfloat16, float16
 from cktile_jit.emit.control import fork
 from cktile_jit.emit.registers import Pack, splat
 from cktile_jit.emit.trace import current_trace
@@ -62,7 +61,7 @@ def _update(operation: str, destination: Any, value: Any, index: Any, order: str
                 view, index, lambda way, at: update(way, at, storable(value, view)), mode="atomic"
             )
     window = as_window(destination)
-    most_bytes = 4 if window.dtype in (float16, bfloat16) else window.dtype.itemsize
+    most_bytes = 4 if window.dtype in atomics.PAIRED else window.dtype.itemsize
     with ordered(window.view.space, order):
         write_tile(window, value, update, most_bytes, atomic=True)
     return None

@@ -9,13 +9,14 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from cktile_jit.dtypes import DType, as_dtype, float8_e8m0fnu
+from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.promotion import Kind, is_storable
 from cktile_jit.emit.registers import Pack, Registers
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import call, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.matrix import MmaOp
+from cktile_jit.intrinsics.mma_op import SCALE_TYPE
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_ints
 from cktile_jit.targets import Target, current_target, get_target
@@ -218,8 +219,8 @@ class WaveWiseMma:
             sums, scales = self._blocks(c, "c", self.c_dtype), []
             if a_scale is not None or b_scale is not None:
                 for name, scale in (("a_scale", a_scale), ("b_scale", b_scale)):
-                    given = full(getattr(self, name), 1, float8_e8m0fnu) if scale is None else scale
-                    scales.append(self._blocks(given, name, float8_e8m0fnu))
+                    given = full(getattr(self, name), 1, SCALE_TYPE) if scale is None else scale
+                    scales.append(self._blocks(given, name, as_dtype(SCALE_TYPE)))
             intrinsic = self.op.scaled_intrinsic if scales else self.op.intrinsic
             order = -1 if self.transposed_c else 1
             for (m, n), k in product(self._block_order(), range(self.blocks_k)):

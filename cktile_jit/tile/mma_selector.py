@@ -25,12 +25,19 @@ def select_op(
     def shape_of(op: MmaOp) -> tuple[int, ...]:
         return (*(op.m, op.n)[:: -1 if swapped else 1], op.k)
 
-    offered = _candidates(target, wanted)
-    if swapped and wanted is not None:
-        offered += [mirror for op in offered for mirror in _mirrors(op, target)]
-    typed = [op for op in offered if types_of(op) == dtypes]
+    def offered(among: Sequence[MmaOp]) -> list[MmaOp]:
+        ops = _candidates(target, wanted, among)
+        is_mirrored = swapped and wanted is not None
+        return [*ops, *(mirror for op in ops if is_mirrored for mirror in _mirrors(op, target))]
+
+    # Only an error needs the rows of other types, which take a while to make.
+    typed = [op for op in offered(mma_ops(target, dtypes[0])) if types_of(op) == dtypes]
     if not typed:
-        raise TileError(_no_such_types(target, dtypes, map(types_of, offered), wanted))
+        others = offered(mma_ops(target))
+        if not others:
+            names = ", ".join(dict.fromkeys(op.name for op in mma_ops(target)))
+            raise TileError(f"{target} has no matrix instruction {wanted!r}; it has {names}")
+        raise TileError(_no_such_types(target, dtypes, map(types_of, others), wanted))
     fitting = [
         op for op in typed if not any(n % m for n, m in zip(fragment, shape_of(op), strict=True))
     ]
@@ -43,8 +50,7 @@ def select_op(
     return max(fitting, key=lambda op: (op.m * op.n, op.k))
 
 
-def _candidates(target: Target, wanted: MmaOp | str | None) -> list[MmaOp]:
-    ops = mma_ops(target)
+def _candidates(target: Target, wanted: MmaOp | str | None, ops: Sequence[MmaOp]) -> list[MmaOp]:
     if wanted is None:
         return [op for op in ops if not op.on_request]
     if isinstance(wanted, MmaOp):
@@ -55,17 +61,13 @@ def _candidates(target: Target, wanted: MmaOp | str | None) -> list[MmaOp]:
             f"{', '.join(targets_with(wanted.feature))}; "
             "pick from `mma_ops(target)`, or leave `op` out"
         )
-    named = [op for op in ops if op.name == wanted]
-    if not named:
-        names = ", ".join(dict.fromkeys(op.name for op in ops))
-        raise TileError(f"{target} has no matrix instruction {wanted!r}; it has {names}")
-    return named
+    return [op for op in ops if op.name == wanted]
 
 
 def _mirrors(op: MmaOp, target: Target) -> list[MmaOp]:
     """The same instruction with its input types the other way round, as swapped operands need."""
     key = op.m, op.n, op.k, op.c_dtype, op.b_dtype, op.a_dtype
-    others = mma_ops(target) if op.a_dtype != op.b_dtype else ()
+    others = mma_ops(target, op.a_dtype) if op.a_dtype != op.b_dtype else ()
     return [x for x in others if (x.m, x.n, x.k, x.c_dtype, x.a_dtype, x.b_dtype) == key]
 
 

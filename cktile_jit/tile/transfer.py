@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cktile_jit.dtypes import DType, float8_e8m0fnu, is_float
+from cktile_jit.dtypes import DType, is_float, name_of
 from cktile_jit.emit.control import fork
 from cktile_jit.emit.promotion import Kind, is_number, is_storable
 from cktile_jit.emit.registers import Pack, Registers
@@ -140,7 +140,7 @@ def _write(
 
 def checked_fill(fill: Any, dtype: DType) -> Any:
     """Rounding is expected, but not that 1.5 becomes 1, or that -inf becomes a NaN."""
-    if dtype == float8_e8m0fnu and is_number(fill) and fill == 0:
+    if name_of(dtype) == "float8_e8m0fnu" and is_number(fill) and fill == 0:
         return 2.0**-127  # The type has no zero. These are the zero bits that a copy to LDS brings.
     if is_number(fill) and (is_float(kind_of(fill).dtype) or is_float(dtype)):
         with np.errstate(all="ignore"):
