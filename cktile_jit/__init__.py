@@ -7,6 +7,7 @@ import ast
 from importlib import import_module, resources
 from typing import TYPE_CHECKING, Any
 
+from cktile_jit.collector import collecting_afterwards
 from cktile_jit.forks import delaying_forks
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ else:
     __all__ = sorted(_MODULES)
 
     @delaying_forks()
+    @collecting_afterwards()
     def __getattr__(name: str) -> Any:
         if name in _PACKAGES:
             return import_module(f"{__name__}.{name}")

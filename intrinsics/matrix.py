@@ -38,7 +38,7 @@ _FNUZ = {"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"}
 _OCP = {"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"}
 #: How f8f6f4's `cbsz` and `blgp` fields name the formats of A and B.
 _F8F6F4 = {"float8_e4m3fn": 0, "float8_e5m2": 1, "float4_e2m1fn": 4}
-_INT8S, _INT4S = (int8, dtypes.uint8), ("int4", "uint4")
+_INT8S, _INT4S = ("int8", "uint8"), ("int4", "uint4")
 
 
 class _Row:
@@ -51,7 +51,7 @@ class _Row:
 
     @cached_property
     def op(self) -> MmaOp:
-        types = {name: as_dtype(name) for name in self.names.intersection(dtypes.EXTENDED.names)}
+        types = {name: as_dtype(name) for name in self.names.intersection(dtypes.BY_NAME)}
         return self._make(*(types.get(x, x) for x in self._arguments))
 
 

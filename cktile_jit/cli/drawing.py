@@ -67,7 +67,7 @@ def _entries(target: Target) -> Iterable[_Entry]:
         a, b = op.a_dtype.name, op.b_dtype.name
         yield _Entry(op.name, target, (f"{a},{b}", *[a] * (a == b)), op, (op.a, op.b, op.c))
     for load in cooperative_loads(target):
-        names = [name for name in reversed(BY_NAME) if bit_width(BY_NAME[name]) == load.bits]
+        names = [name for name in reversed([*BY_NAME]) if bit_width(BY_NAME[name]) == load.bits]
         layout = _receivers(load)
         caption = f", in each {layout.threads} lanes: who receives the chunk of lane i, in row i"
         yield _Entry(load.name, target, tuple(names), layout, layout, caption)

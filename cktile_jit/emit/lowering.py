@@ -8,6 +8,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
+from cktile_jit.forks import delaying_forks
 from cktile_jit.targets import Target
 
 
@@ -27,7 +28,8 @@ def lower_typed(
     # The project's own intrinsics have one signature, and so need no search.
     typed, arg_types = getattr(function, "typed_as", None), tuple(arg_types)
     if typed is None or typed[0].args != arg_types:
-        from cktile_jit.numba_bridge.calls import lower_user_call
+        with delaying_forks():
+            from cktile_jit.numba_bridge.calls import lower_user_call
 
         return lower_user_call(target, builder, function, arg_types, args)
     return typed[0].return_type, function.emit(builder, target, *args)

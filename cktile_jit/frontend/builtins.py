@@ -24,7 +24,7 @@ from cktile_jit.emit.values import (
 )
 from cktile_jit.errors import TileError
 from cktile_jit.frontend.ranges import Range
-from cktile_jit.numba_bridge.calls import is_numba_function
+from cktile_jit.numba_bridge.recognition import is_numba_function
 
 
 def staged_callee(function: Any) -> Any:

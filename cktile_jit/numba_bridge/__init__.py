@@ -1,6 +1,7 @@
-"""Users' Numba functions in a tile kernel. This is loaded when a kernel first calls one.
+"""Users' Numba functions in a tile kernel. All but the first file load when a kernel calls one.
 
-calls     types a call, lowers it into the kernel's module, and refuses what a GPU lacks
-target    the project's own Numba target
-maths     `math` and operators for that target
+recognition  which functions those are
+calls        types a call, lowers it into the kernel's module, and refuses what a GPU lacks
+target       the project's own Numba target
+maths        `math` and operators for that target
 """

@@ -5,19 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from types import FunctionType
+from functools import cache
 from typing import Any
 
 import numba
 from llvmlite import ir
 from numba import types
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.dispatcher import Dispatcher
 from numba.core.errors import NumbaError, UnsupportedBytecodeError
-from numba.core.extending import _Intrinsic
 from numba.core.target_extension import target_override
-from numba.core.typing.templates import builtin_registry
 
 from cktile_jit.dtypes import BY_NAME, float16, float32, float64, int8, is_float
 from cktile_jit.errors import Location, TileError, user_locations
@@ -27,7 +23,7 @@ from cktile_jit.intrinsics.arithmetic import OPERATIONS, elementwise
 from cktile_jit.intrinsics.casts import cast
 from cktile_jit.intrinsics.types import Register, register_type
 from cktile_jit.numba_bridge import target as numba_target
-from cktile_jit.numba_bridge.target import TileDispatcher, emitted, inlined_function, is_numbas_own
+from cktile_jit.numba_bridge.target import TileDispatcher, emitted, inlined_function
 from cktile_jit.targets import Target
 
 #: LLVM's intrinsics that stand for calls to libm. A GPU's back end aborts on most of them.
@@ -41,19 +37,6 @@ _BACK_ENDS = {"amdgcn": "amdgcn", "nvvm": "ptx", "x86": "", "aarch64": ""}
 #: The address space of AMDGPU's stack.
 _PRIVATE = 5
 _NUMBA_FOLDER = os.path.dirname(numba.__file__) + os.sep
-
-
-def is_numba_function(candidate: Any) -> bool:
-    """Whether calls to it with run-time arguments are Numba's to compile."""
-    if isinstance(candidate, FunctionType):
-        return candidate in _overloaded(len(builtin_registry.globals))
-    return isinstance(candidate, _Intrinsic | Dispatcher)
-
-
-@lru_cache(maxsize=1)
-def _overloaded(registrations: int) -> frozenset[FunctionType]:
-    known = (value for value, _ in builtin_registry.globals[:registrations])
-    return frozenset(f for f in known if isinstance(f, FunctionType) and not is_numbas_own(f))
 
 
 def lower_user_call(

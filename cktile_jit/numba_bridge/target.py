@@ -35,6 +35,7 @@ from numba.core.targetconfig import ConfigStack
 
 from cktile_jit.errors import Location, TileError, user_locations
 from cktile_jit.numba_bridge import maths
+from cktile_jit.numba_bridge.recognition import is_numbas_own
 from cktile_jit.targets import Target
 
 NAME = "cktile"
@@ -253,10 +254,6 @@ def _as_parameter(
     if isinstance(kind, types.StarArgUniTuple):
         return context.make_tuple(builder, kind, cgutils.unpack_tuple(builder, value))
     return value
-
-
-def is_numbas_own(function: FunctionType) -> bool:
-    return str(function.__module__).partition(".")[0] in ("numba", "numpy")
 
 
 class _Descriptor:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
+from cktile_jit.collector import collecting_afterwards
 from cktile_jit.errors import TileError, warn
 from cktile_jit.forks import USERS_CODE_SECONDS, Lock, delaying_forks
 from cktile_jit.runtime.arguments import Argument, placed_fields, read_arguments, specialise
@@ -42,6 +43,7 @@ class Kernel(Launcher):
     __qualname__: str
 
     @delaying_forks()
+    @collecting_afterwards()
     def __init__(self, function: Callable[..., Any]) -> None:
         from cktile_jit.frontend.functions import TileFunction
 
@@ -161,7 +163,7 @@ class Kernel(Launcher):
         def call_key() -> Hashable:
             return specs, target, block_size, long_grid, *map(key_of, constants.values())
 
-        with staging_lock, delaying_forks(USERS_CODE_SECONDS):
+        with staging_lock, delaying_forks(USERS_CODE_SECONDS), collecting_afterwards():
             captured, key = self._captured(), call_key()
             known = self._compiled[captured]
             if key not in known:

@@ -12,7 +12,7 @@ from cktile_jit.dtypes import bfloat16, float16, float32
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import lanes
 from cktile_jit.intrinsics.arithmetic import elementwise
-from cktile_jit.numba_bridge.calls import is_numba_function
+from cktile_jit.numba_bridge.recognition import is_numba_function
 from tests.intrinsics.harness import assert_same, compiled, evaluate, every_compiler, staged
 
 X = np.linspace(-4, 4, 33, dtype=np.float32)
