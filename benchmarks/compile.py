@@ -1,7 +1,8 @@
 """Cold compile of the example's GEMM beside Triton's, from source to a linked code object.
 
 Each measurement has a new process and empty caches. It has three phases: the imports; a trivial
-kernel, which pays for what a compiler sets up once; and the GEMM.
+kernel, which pays for what a compiler sets up once; and the GEMM. A bare script that stops at its
+first GEMM's assembly is timed whole.
 """
 
 from __future__ import annotations
@@ -23,6 +24,21 @@ TARGETS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 BLOCK, THREADS, ROUNDS = (128, 128, 64), 256, 3
 PHASES = ("imports", "first trivial kernel", "GEMM")
 CLOCKS = ("wall", "CPU")
+
+_SCRIPTS = {
+    "cktile_jit": f"""
+import numpy as np
+from examples.gemm import gemm_kernel
+x = np.empty((512, 512), np.float16)
+assert "v_mfma" in gemm_kernel.compile(x, x, x, block={BLOCK}, waves=(2, 2), target="gfx942").asm
+""",
+    "Triton": f"""
+from benchmarks.peers.triton_gemm import compile_gemm
+assert "v_mfma" in compile_gemm("gfx942", {BLOCK}, 4).asm["amdgcn"]
+""",
+}
+#: Ends a script. Shutting Python down is no part of the wait.
+_LEAVE = "import atexit, os; atexit._run_exitfuncs(); os._exit(0)"
 
 #: Given a target, each gives a code object: the trivial kernel's, and the GEMM's.
 Compilers = tuple[Callable[[str], bytes], Callable[[str], bytes]]
@@ -57,18 +73,34 @@ def run() -> Iterator[Figure | Skipped]:
             yield figure(title, "GEMM", clock, (target,))
         for phase in PHASES[:2]:
             yield figure(phase, phase, clock, TARGETS)
+    if contenders:
+        yield first_gemm(contenders)
+
+
+def first_gemm(contenders: list[str], rounds: int = 7) -> Figure:
+    """With bytecode at hand, as in an installed package. The first round writes it."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    with tempfile.TemporaryDirectory() as bytecode:
+        for name in contenders * (1 + rounds):
+            script, before = _SCRIPTS[name.partition(",")[0]] + _LEAVE, _ended_children_seconds()
+            _run(name, "-c", script, PYTHONPYCACHEPREFIX=bytecode, PYTHONDONTWRITEBYTECODE="")
+            times[name].append(1e3 * (_ended_children_seconds() - before))
+    values = {name: statistics.median(each[1:]) for name, each in times.items()}
+    title = "a fresh process to its first GEMM's assembly, gfx942"
+    return Figure(title, "CPU ms", values, note=f"median of {rounds}")
+
+
+def _run(contender: str, *arguments: str, **settings: str) -> bytes:
+    """What a new Python with empty caches prints."""
+    with tempfile.TemporaryDirectory() as cache:
+        settings |= {"CKTILE_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
+        settings["CKTILE_TOOLCHAIN"] = contender.partition(", ")[2]
+        settings["TRITON_DEFAULT_FP_FUSION"] = "1"  # Its default, which it warns of if unsaid.
+        return subprocess.check_output([sys.executable, *arguments], env=os.environ | settings)
 
 
 def _in_new_process(contender: str, target: str) -> Any:
-    with tempfile.TemporaryDirectory() as cache:
-        settings = {"CKTILE_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        settings["CKTILE_TOOLCHAIN"] = contender.partition(", ")[2]
-        settings["TRITON_DEFAULT_FP_FUSION"] = "1"  # Its default, which it warns of if unsaid.
-        command = [sys.executable, "-m", __spec__.name, contender, target]
-        done = subprocess.run(
-            command, env=os.environ | settings, stdout=subprocess.PIPE, check=True
-        )
-    found = json.loads(done.stdout)
+    found = json.loads(_run(contender, "-m", __spec__.name, contender, target))
     if isinstance(found, str):
         raise ChildProcessError(found)
     return found
@@ -77,7 +109,8 @@ def _in_new_process(contender: str, target: str) -> Any:
 def _ours() -> Compilers:
     import numpy as np
 
-    from cktile_jit import _api as ck  # Every module at once, so that no import is left for later.
+    import cktile_jit as ck
+    import cktile_jit.compile  # Or the first kernel would import it.
     from examples.gemm import gemm_kernel
 
     @ck.tile_kernel
@@ -104,13 +137,17 @@ def _triton() -> Compilers:
     return lambda target: compile_copy(target).asm["hsaco"], gemm
 
 
+def _ended_children_seconds() -> float:
+    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return ended.ru_utime + ended.ru_stime
+
+
 def _milliseconds() -> tuple[float, float]:
     """By the wall clock, and of CPU: this process's, a linker's, and that of ROCm's LLVM."""
     import psutil
 
-    ended = resource.getrusage(resource.RUSAGE_CHILDREN)
     running = sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children())
-    cpu = time.process_time() + ended.ru_utime + ended.ru_stime + running
+    cpu = time.process_time() + _ended_children_seconds() + running
     return 1e3 * time.perf_counter(), 1e3 * cpu
 
 

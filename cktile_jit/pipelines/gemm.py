@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType, as_dtype, is_integer
+from cktile_jit.dtypes import DType, DTypes, as_dtype, is_integer
 from cktile_jit.emit.values import describe, kind_of
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.callbacks import asks_for
@@ -35,7 +35,7 @@ from cktile_jit.targets import current_target
 Prepare: TypeAlias = Callable[..., Any] | None
 
 _BYTES = ck.int8, ck.uint8
-OPERAND_TYPES = (ck.float16, ck.bfloat16, ck.float32, ck.float64, *FP8, *_BYTES)
+OPERAND_TYPES = DTypes("float16", "bfloat16", "float32", "float64", *FP8.names, "int8", "uint8")
 
 
 @dataclass(frozen=True, init=False)

@@ -9,10 +9,10 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.pipelines.tables import FAMILIES, VECTOR_BYTES, for_target
 
-FP8 = ck.float8_e4m3fn, ck.float8_e5m2, ck.float8_e4m3fnuz, ck.float8_e5m2fnuz
+FP8 = DTypes("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _PLAIN_LANES_ALONG_N = 8
 
 
@@ -60,7 +60,7 @@ def instructions_for(target: ck.Target, a: DType, b: DType) -> Instructions:
         types = widened or a, widened or b
         ops = tuple(
             op
-            for op in ck.mma_ops(target)
+            for op in ck.mma_ops(target, types[0])
             if (op.a_dtype, op.b_dtype) == (types[::-1] if _runs_along_m(op) else types)
             and op.c_dtype == accumulator_for(a)
             and not op.on_request
