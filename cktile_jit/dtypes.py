@@ -182,5 +182,5 @@ def value_range(dtype: DType) -> tuple[Any, Any]:
     """The least and the greatest finite value of any type."""
     if not is_float(dtype):
         return integer_range(dtype)
-    limits = ml_dtypes.finfo(dtype)
+    limits = float_limits(dtype)
     return float(limits.min), float(limits.max)
