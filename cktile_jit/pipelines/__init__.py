@@ -4,6 +4,7 @@ from cktile_jit.pipelines.callbacks import asks_for
 from cktile_jit.pipelines.epilogue import store_shuffled
 from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
+from cktile_jit.pipelines.outlines import gemm_outline
 from cktile_jit.pipelines.products import PlainProduct, accumulator_for, instructions_for
 from cktile_jit.pipelines.routes import Route, choose_route, straight_route
 from cktile_jit.pipelines.streams import (
@@ -49,6 +50,7 @@ __all__ = [
     "count_steps",
     "end_cluster",
     "for_target",
+    "gemm_outline",
     "instructions_for",
     "interleave",
     "lies_along_k",

@@ -18,12 +18,12 @@ from cktile_jit.backends.toolchain import Resources
 from cktile_jit.errors import Location
 from cktile_jit.module import Fallback, Site, StagedKernel
 from cktile_jit.report.mix import Mix, hot_loop
-from cktile_jit.report.occupancy import Occupancy, occupancy
 from cktile_jit.targets import AMDGCN, NVPTX
 from cktile_jit.timing.counts import counted_in
 from cktile_jit.timing.kernel import KernelModel
 from cktile_jit.timing.launch import LaunchTiming, time_launch
 from cktile_jit.timing.loop import LoopTiming, describe_idle
+from cktile_jit.timing.occupancy import Occupancy, occupancy
 
 if TYPE_CHECKING:
     from cktile_jit.sim import Profile

@@ -7,13 +7,30 @@ unit       runs the waves
 kernel     the last three together, until the unit is in its stride
 counts     bank conflicts, cache lines and trip counts, from a simulation
 loop       the result for the hot loop; `idling` finds its causes, and `drawing` its timeline
+occupancy  how many blocks fit on a unit
 launch     the result for a whole grid
+outline    the same by a formula, for a kernel that has not been compiled
 """
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from cktile_jit.timing.cards import Card, card_of
-from cktile_jit.timing.launch import LaunchTiming
-from cktile_jit.timing.loop import IdleLine, LoopTiming, model_loop
 from cktile_jit.timing.machines import Machine, machine_of
+from cktile_jit.timing.outline import Outline
+
+if TYPE_CHECKING:
+    from cktile_jit.timing.launch import LaunchTiming
+    from cktile_jit.timing.loop import IdleLine, LoopTiming, model_loop
+else:
+
+    def __getattr__(name: str) -> Any:
+        """A ready kernel's first call needs only an outline, and should not wait for the rest."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = "launch" if name == "LaunchTiming" else "loop"
+        return getattr(import_module(f"{__name__}.{module}"), name)
+
 
 __all__ = [
     "Card",
@@ -21,6 +38,7 @@ __all__ = [
     "LaunchTiming",
     "LoopTiming",
     "Machine",
+    "Outline",
     "card_of",
     "machine_of",
     "model_loop",

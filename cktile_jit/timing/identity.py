@@ -97,12 +97,13 @@ class Identity:
         form, scc = _form(operation.name), self._scc
         operands = form and self._operands(operation, form)
         mask = self._mask() if form and (operands or form.saves_exec) else 0
+        knew_mask = not self._exec & ~self._known
         self.forget(operation.writes)
         if not _KEEPS_SCC.match(operation.name):
             self._scc = None
         if form and form.saves_exec:
             self._set(operation.registers[0], mask)
-        if form and operands:
+        if form and operands and (knew_mask or not form.saves_exec):
             self._evaluate(operation, form, operands, scc, mask)
 
     def _mask(self) -> int:
@@ -114,12 +115,14 @@ class Identity:
         if operation.reads & ~self._known & ~EXEC:
             return None
         values, read = [], slice(-form.operands, None)
+        # A copy of an unknown mask, or a condition under it, may count every lane. So may a join.
+        filters = form.verb == "or" or not (form.verb == "xor" or operation.writes & EXEC)
         for text, held in zip(operation.operands[read], operation.registers[read], strict=True):
             if number := _NUMBER.match(text):
                 is_short = form.is_signed and form.verb.partition("_")[0].endswith("k")
                 values.append(_signed(int(number[1], 0), 16) if is_short else int(number[1], 0))
             elif held and _PLAIN_REGISTER.match(text):
-                values.append(self._mask() if held == self._exec else self._get(held))
+                values.append(self._mask() if held == self._exec and filters else self._get(held))
             else:
                 return None
         if any(value is None for value in values):

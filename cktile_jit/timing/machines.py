@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, TypeVar
 
 from cktile_jit.errors import TileError
 from cktile_jit.targets import SIMDS, Target
@@ -77,10 +79,27 @@ class Machine:
     sources: Mapping[str, Source]
     simds: int = SIMDS
 
+    def product(self, name: str) -> Product:
+        return _row(self.products, name)
+
+    def vector(self, name: str) -> Vector:
+        return _row(self.vectors, name)
+
     def halved(self) -> Machine:
         """One CU of a WGP, for code that was compiled to keep a block within one."""
         shared = ("simds", "lds_bytes", "memory_bytes", "memory_queue", "memory_flight")
         return replace(self, **{name: getattr(self, name) // 2 for name in shared})
+
+
+Row = TypeVar("Row", Product, Vector)
+
+
+@lru_cache(maxsize=2048)
+def _row(rows: tuple[Row, ...], name: str) -> Row:
+    for row in rows:
+        if re.match(row.pattern, name):
+            return row
+    raise TileError(f"the timing model knows no instruction {name} on this target")
 
 
 _TRANSCENDENTAL = r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_"

@@ -103,15 +103,20 @@ class _Finder:
             path += self._run(block, wave)
             block = self._next(block, wave, ends, flipped)
         self.waves_differ |= wave.has_decided
-        loops = {head: path[starts[head] : end] for head, end in ends.items()}
+        repeated = self._second_passes(path, ends)
+
+        def once(start: int, end: int) -> tuple[int, ...]:
+            return tuple(path[place] for place in range(start, end) if place not in repeated)
+
+        loops = {head: once(starts[head], end) for head, end in ends.items()}
         if not loops:
             return Route(tuple(path), (), 0, 0)
         head = max(loops, key=lambda head: self._heat_of_pass(head, loops))
         before = [self.code.operations[at] for at in path[: starts[head]]]
         priorities = [int(each.operands[0], 0) for each in before if each.name == "s_setprio"]
         return Route(
-            tuple(self._once(path, ends)),
-            tuple(loops[head]),
+            once(0, len(path)),
+            loops[head],
             sum(each.name in kinds.ARRIVALS for each in before),
             priorities[-1] if priorities else 0,
         )
@@ -136,14 +141,14 @@ class _Finder:
             block = self._next(block, wave, {}, None)
         return path, block, wave
 
-    def _once(self, path: list[int], ends: dict[int, int]) -> list[int]:
-        """The path without each loop's second pass, which only looks for the way out."""
+    def _second_passes(self, path: list[int], ends: dict[int, int]) -> set[int]:
+        """Their places in the path. They only look for the way out."""
         repeated = set[int]()
         for head, end in ends.items():
             body = {at for start in self.loops.bodies[head] for at in self.code.blocks[start]}
             way_out = (place for place in range(end, len(path)) if path[place] not in body)
             repeated.update(range(end, next(way_out, len(path))))
-        return [at for place, at in enumerate(path) if place not in repeated]
+        return repeated
 
     def _next(
         self, block: int, wave: Identity, finished: dict[int, int], flipped: int | None
@@ -152,9 +157,9 @@ class _Finder:
         if len(ways) < 2:
             return ways[0] if ways else None
         jumps = wave.jumps(self.code.operations[self.code.blocks[block][-1]])
-        if jumps is not None:
-            return ways[jumps]
         head = self.loops.innermost.get(block)
+        if jumps is not None and head not in finished:
+            return ways[jumps]
         if head is None:
             ahead = [self.work_ahead(way, None) for way in ways]
             if ahead[0] == ahead[1]:
@@ -181,7 +186,7 @@ class _Finder:
             front = {way for at in front for way in self.loops.successors[at]}
         return len(body)
 
-    def _heat_of_pass(self, head: int, passes: dict[int, list[int]]) -> tuple[int, int]:
+    def _heat_of_pass(self, head: int, passes: dict[int, tuple[int, ...]]) -> tuple[int, int]:
         """Without the loops inside it, but for those that are counted."""
         inner = {
             at for other in passes.keys() & self.loops.bodies[head] - {head} for at in passes[other]

@@ -6,17 +6,15 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum, StrEnum, auto
 from functools import lru_cache
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias
 
 from cktile_jit.assembly import kinds
 from cktile_jit.assembly.counters import limits_of
 from cktile_jit.assembly.families import FAMILIES
 from cktile_jit.assembly.flow import Code
-from cktile_jit.errors import TileError
 from cktile_jit.targets import Target
-from cktile_jit.timing.machines import Machine, Product, Vector
+from cktile_jit.timing.machines import Machine
 
-Row = TypeVar("Row", Product, Vector)
 #: What a simulation has counted for the instruction at an index: the conflict cycles of an LDS
 #: access, or the bytes of the cache lines that a global one touches. None if it has not.
 Counted: TypeAlias = Callable[[int], float | None]
@@ -119,7 +117,7 @@ class Decoder:
         if _HINTS.match(name) or kind == "cache control":
             return
         if kind == kinds.MATRIX:
-            _, cycles, blocking, _ = self._row(machine.products, name)
+            _, cycles, blocking, _ = machine.product(name)
             yield Step(Action.PRODUCT, at, slot, State.PRODUCT, cycles, blocking, needs_pipe=True)
         elif name.startswith("v_"):
             yield self._vector(at)
@@ -149,7 +147,7 @@ class Decoder:
 
     def _vector(self, at: int) -> Step:
         operation = self.code.operations[at]
-        row = self._row(self.machine.vectors, operation.name)
+        row = self.machine.vector(operation.name)
         step = Step(Action.VECTOR, at, row.cycles, State.VECTOR, row.blocking, row.blocking)
         if row.latency:
             return step._replace(
@@ -178,11 +176,6 @@ class Decoder:
     def _queues(self, name: str) -> tuple[int, ...]:
         return _queues(self.target.family, name)
 
-    def _row(self, rows: tuple[Row, ...], name: str) -> Row:
-        if (row := row_for(rows, name)) is None:
-            raise TileError(f"the timing model knows no instruction {name} on {self.target}")
-        return row
-
 
 def lds_lane_bytes(mnemonic: str) -> int:
     return kinds.lane_bytes(mnemonic) * (2 if _PAIRED.match(mnemonic) else 1)
@@ -192,8 +185,3 @@ def lds_lane_bytes(mnemonic: str) -> int:
 def _queues(family: str, name: str) -> tuple[int, ...]:
     queues = FAMILIES[family].queues
     return tuple(place for place, queue in enumerate(queues) if re.match(queue.members, name))
-
-
-@lru_cache(maxsize=2048)
-def row_for(rows: tuple[Row, ...], name: str) -> Row | None:
-    return next((row for row in rows if re.match(row.pattern, name)), None)

@@ -166,7 +166,7 @@ def test_the_report_of_a_kernel_with_no_loop(target):
         (lambda: model_loop("", "gfx942", 4), "no AMDGPU instruction"),
         (lambda: model_loop(np.zeros(3), "gfx942", 4), "not ndarray; pass `.asm`"),
         (lambda: model_loop(assembly(VECTOR), "gfx942", 0), "waves"),
-        (lambda: timed(PRODUCT, "gfx1100"), "no instruction v_mfma_f32_16x16x16_f16 on gfx1100"),
+        (lambda: timed(PRODUCT, "gfx1100"), "no instruction v_mfma_f32_16x16x16_f16 on this"),
         (lambda: timed(VECTOR).timeline(simds=[4]), "SIMDs 0 to 3"),
         (lambda: ck.draw(timed(VECTOR), target="gfx942"), "takes only a title"),
     ],

@@ -94,5 +94,15 @@ def test_an_inner_loop_runs_in_full_if_its_count_is_known(start, count, passes):
     assert (kinds.count("matrix"), kinds.count("global load")) == (passes or 1, bool(passes))
 
 
+def test_a_loop_over_the_lanes_values_is_passed_once():
+    waterfall = (
+        "s_mov_b64 s[8:9], exec | .LBB0_1: | v_cmp_eq_u32_e32 vcc, s7, v48"
+        "| s_and_saveexec_b64 vcc, vcc | s_xor_b64 exec, exec, vcc | s_cbranch_execnz .LBB0_1"
+        "| s_mov_b64 exec, s[8:9]"
+    )
+    found = model(assembly([waterfall.replace("0_1", "0_2"), *PRODUCT], waterfall))
+    assert len(found.routes[0].loop) == 9
+
+
 def test_an_endless_loop_ends_the_search():
     assert model(listing(f".LBB0_1: | {VECTOR[0]} | s_branch .LBB0_1")).routes[0].loop == (0, 1)

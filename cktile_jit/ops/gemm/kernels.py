@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import cktile_jit as ck
 from cktile_jit import pipelines
-from cktile_jit.ops.gemm.plan import Config
 from cktile_jit.ops.gemm.problem import Axes, Varies
 from cktile_jit.ops.gemm.types import total_type
 
+if TYPE_CHECKING:
+    from cktile_jit.ops.gemm.plan import Config
+
 #: The tile of one block of the kernels that only stream through memory, and its waves.
-SUM_TILE, PACK_TILE, _STREAM_WAVES = (8, 128), (64, 64), 4
-_PARTS_IN_FLIGHT = 8
+SUM_TILE, PACK_TILE, STREAM_WAVES = (8, 128), (64, 64), 4
+PARTS_IN_FLIGHT = 8
 
 Epilogue: TypeAlias = Callable[..., Any] | None
 
@@ -53,7 +55,7 @@ def sum_parts_kernel(
     """Add up the parts of a split K, always in one order, so that results repeat bit for bit."""
     out_view = ck.make_naive_tensor_view(out)
     batch, origin = _place_in_rows(_with_axes(out_view, axes.missing), SUM_TILE)
-    distribution = ck.coalesced_distribution(SUM_TILE, parts.dtype, _STREAM_WAVES)
+    distribution = ck.coalesced_distribution(SUM_TILE, parts.dtype, STREAM_WAVES)
     acc = ck.full(distribution, 0, sums)
 
     def load(part: Any) -> ck.DistributedTensor:
@@ -61,8 +63,8 @@ def sum_parts_kernel(
         return ck.load_tile(ck.make_tile_window(view, SUM_TILE, origin, distribution))
 
     # Several loads are in flight at once. Those past the last part give zeros.
-    for first in range(0, parts.shape[0], _PARTS_IN_FLIGHT):
-        acc = sum([load(first + part) for part in range(_PARTS_IN_FLIGHT)], acc)
+    for first in range(0, parts.shape[0], PARTS_IN_FLIGHT):
+        acc = sum([load(first + part) for part in range(PARTS_IN_FLIGHT)], acc)
     _finish(acc, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
 
 
@@ -77,7 +79,7 @@ def pack_kernel(operand: Any, packed: Any, *, by_columns: bool) -> None:
     views = [ck.make_naive_tensor_view(array) for array in (operand, packed)]
     batch, origin = _place_in_rows(views[1], PACK_TILE)
     source, destination = (ck.make_tile_window(_matrix(v, batch), PACK_TILE, origin) for v in views)
-    rows = ck.coalesced_distribution(PACK_TILE, packed.dtype, _STREAM_WAVES)
+    rows = ck.coalesced_distribution(PACK_TILE, packed.dtype, STREAM_WAVES)
     tile = ck.load_tile(source, rows.permuted((1, 0)) if by_columns else rows)
     ck.store_tile(destination, ck.convert_tile(tile.astype(packed.dtype), rows))
 

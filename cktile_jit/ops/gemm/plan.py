@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.ops.gemm.problem import Sizes, Source
+from cktile_jit.ops.gemm.timers import Timer, counted_timer, modelled_timer
 from cktile_jit.ops.gemm.types import longest_exact_sum
 from cktile_jit.pipelines import (
     FAMILIES,
@@ -18,12 +19,12 @@ from cktile_jit.pipelines import (
     instructions_for,
     nearest_tile,
 )
+from cktile_jit.timing import card_of
 
 #: The shortest run of K that is worth a block of its own.
 _SHORTEST_PART = 256
-#: Rough times, in multiply-adds of one compute unit: to load an element, to write and read a
-#: partial sum, to launch, and to add up one part.
-_LOAD, _ROUND_TRIP, _LAUNCH, _PART = 32, 512, 4e6, 1e5
+#: Every default tile is a multiple of this, so sizes that round up alike share a choice.
+_GRAIN = 16
 
 
 class Config(NamedTuple):
@@ -39,12 +40,12 @@ def choose(
     target: ck.Target, a: Source, b: Source, sizes: Sizes, asked: Config, split_k: int | None
 ) -> tuple[Config, int]:
     """The whole configuration, and the parts of K. Only this much runs for each new size."""
-    tiles = _candidates(target, a, b, asked)
     if asked.block:
-        tile, parts = tiles[0], split_k or 1
+        tile, parts = _candidates(target, a, b, asked)[0], split_k or 1
     else:
-        units = for_target(FAMILIES, target).compute_units
-        tile, parts = _choose_tile(tiles, sizes, units, split_k)
+        batches, m, n, k = sizes
+        rounded = Sizes(batches, m + -m % _GRAIN, n + -n % _GRAIN, k)
+        tile, parts = _choose_tile(target, a, b, asked, rounded, split_k)
     config, depth = _completed(target, a, b, tile, asked)
     steps = -(-sizes.k // depth) or 1
     longest = longest_exact_sum(a.dtype, b.dtype)
@@ -73,6 +74,18 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     return tuple(tile for tile in tiles if _suits(tile, asked, target)) or tiles
 
 
+@lru_cache(maxsize=256)
+def _timed_candidates(
+    target: ck.Target, a: Source, b: Source, asked: Config
+) -> tuple[list[tuple[GemmTile, Timer]], int]:
+    """Each with what estimates its time, and the compute units to fill."""
+    tiles, units = _candidates(target, a, b, asked), for_target(FAMILIES, target).compute_units
+    if "amdgcn" not in target.features:
+        return [(tile, counted_timer(tile, units)) for tile in tiles], units
+    timers = [(tile, modelled_timer(_pipeline(target, a, b, tile, asked))) for tile in tiles]
+    return timers, card_of(target).units
+
+
 def _suits(tile: GemmTile, asked: Config, target: ck.Target) -> bool:
     """Whether a default tile can take the caller's waves, stages and schedule."""
     waves, area = asked.waves or tile.waves, tile.m * tile.n
@@ -88,30 +101,33 @@ def _completed(
     target: ck.Target, a: Source, b: Source, tile: GemmTile, asked: Config
 ) -> tuple[Config, int]:
     """The configuration for a tile, and the depth of its steps."""
+    pipeline = _pipeline(target, a, b, tile, asked)
+    config = Config(pipeline.block, pipeline.waves, pipeline.stages, pipeline.schedule)
+    return config, pipeline.block[2]
+
+
+def _pipeline(
+    target: ck.Target, a: Source, b: Source, tile: GemmTile, asked: Config
+) -> ck.GemmPipeline:
     widened = instructions_for(target, a.dtype, b.dtype).widened
     block = tile.m, tile.n, tile.k_bytes // (widened or a.dtype).itemsize
     options = asked._replace(block=block)._asdict()
-    pipeline = ck.GemmPipeline(a.dtype, b.dtype, **options, like=tile, target=target)
-    return Config(block, pipeline.waves, pipeline.stages, pipeline.schedule), block[2]
+    return ck.GemmPipeline(a.dtype, b.dtype, **options, like=tile, target=target)
 
 
+@lru_cache(maxsize=4096)
 def _choose_tile(
-    tiles: tuple[GemmTile, ...], sizes: Sizes, units: int, split_k: int | None
+    target: ck.Target, a: Source, b: Source, asked: Config, sizes: Sizes, split_k: int | None
 ) -> tuple[GemmTile, int]:
-    """The tile, and the number of parts of K, that should finish soonest on `units` units."""
-    batches, m, n, k = sizes
-    most, least, best = k // _SHORTEST_PART or 1, math.inf, (tiles[0], 1)
-    for tile in tiles:
-        area, blocks = tile.m * tile.n, batches * -(-m // tile.m) * -(-n // tile.n)
-        work = (area + _LOAD * (tile.m + tile.n)) * (k or 1)
-        splits: tuple[int, ...] = (split_k or 1,)
-        if not split_k and most > 1 and blocks <= units:  # Also those that fill two rounds, or one.
-            splits = 1, min(2 * units // blocks, most), min(units // blocks, most)
-        for parts in splits:
-            rounds = -(-blocks * parts // units)
-            time: float = rounds * work
-            if parts > 1:
-                time = rounds * (work / parts + _ROUND_TRIP * area) + _LAUNCH + _PART * parts
-            if time < least:
+    """The tile, and the number of parts of K, that should finish soonest."""
+    (tiles, units), (batches, m, n, k) = _timed_candidates(target, a, b, asked), sizes
+    most, least, best = k // _SHORTEST_PART or 1, math.inf, (tiles[0][0], 1)
+    for tile, timer in tiles:
+        blocks = batches * -(-m // tile.m) * -(-n // tile.n)
+        splits = {split_k or 1}
+        if not split_k and blocks <= units:  # Also those that fill two rounds, or one.
+            splits = {1, min(2 * units // blocks, most), min(units // blocks, most)}
+        for parts in sorted(splits):
+            if (time := timer(sizes, blocks, parts)) < least:
                 least, best = time, (tile, parts)
     return best

@@ -5,8 +5,8 @@ import pytest
 
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.backends.toolchain import Resources, read_resources
-from cktile_jit.report.occupancy import occupancy
 from cktile_jit.targets import get_target, targets_with
+from cktile_jit.timing.occupancy import occupancy
 
 
 def compiled_to_use(target, vgprs, sgprs, lds_bytes, waves):
