@@ -113,6 +113,8 @@ def _varies(what: str, own: Any, shape: Shape, missing_axes: tuple[int, ...]) ->
         raise ck.TileError(
             f"{what} of matmul has shape {own}, which does not broadcast to the result's {shape}"
         )
+    if own == shape:  # It may be `out`, of which a wave may read only what it will write itself.
+        return True, True
     lengths = iter((*reversed(own), 1, 1))
     columns, rows = (1 if axis in missing_axes else next(lengths) for axis in (-1, -2))
     return rows > 1, columns > 1
