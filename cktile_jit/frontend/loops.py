@@ -231,6 +231,7 @@ def _repeat(
             grew, label.uniform = grew or back.uniform != label.uniform, back.uniform
             if not grew:
                 connect(phis, state.feed(back.snapshot), builder.block)
+                trace.locate()  # Messages name a loop by its back edge.
                 builder.branch(header)
         if not grew and not rehearsed:
             break

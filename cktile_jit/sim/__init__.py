@@ -4,6 +4,7 @@ ir, flow     read the LLVM text, and order its blocks so that lanes reconverge
 translate    turns instructions into steps; `models` does so for the GPU's intrinsics
 program      allocates registers, and links the steps to their `routines`
 native       compiles those routines for the host
+shadows      holds what the checks remember of a launch's arrays
 simulator    runs blocks on `worker`s; `faults`, `printing` and `profile` say what happened
 """
 

@@ -19,6 +19,7 @@ class Fact(NamedTuple):
 
 YES, NO = Fact(True), Fact(False)
 LIKELY, UNLIKELY = Fact(True, disputed=True), Fact(False, disputed=True)
+_GLC, _SC0_SC1, _SCOPE_DEV = 1, 17, 16
 
 
 class Family(NamedTuple):
@@ -26,6 +27,8 @@ class Family(NamedTuple):
     atomics_flush: Fact
     #: A buffer's range check adds the wave's offset to the lane's.
     counts_wave_offset: Fact = NO
+    #: The cache policy of a buffer access that goes past the caches.
+    bypass_policy: int | None = None
     #: With A and B of these types, a matrix instruction flushes subnormals in A, B, C and D.
     flushing_products: tuple[DType, ...] = ()
 
@@ -38,11 +41,11 @@ class Family(NamedTuple):
 #
 # Products flush by CDNA2 7.1, and do not by CDNA3 7.3 and CDNA4 7.4. The RDNA manuals do not say.
 FAMILIES = {
-    "cdna2": Family(YES, UNLIKELY, flushing_products=(float16, bfloat16)),
-    "cdna3": Family(LIKELY, UNLIKELY),
-    "cdna4": Family(LIKELY, LIKELY),
-    "rdna3": Family(LIKELY, YES),
-    "rdna4": Family(NO, YES),
+    "cdna2": Family(YES, UNLIKELY, _GLC, flushing_products=(float16, bfloat16)),
+    "cdna3": Family(LIKELY, UNLIKELY, _SC0_SC1),
+    "cdna4": Family(LIKELY, LIKELY, _SC0_SC1),
+    "rdna3": Family(LIKELY, YES, _GLC),
+    "rdna4": Family(NO, YES, _SCOPE_DEV),
     "ampere": Family(YES),
     "hopper": Family(YES),
 }

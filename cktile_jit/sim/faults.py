@@ -11,8 +11,7 @@ from cktile_jit.module import LdsAllocation
 from cktile_jit.sim.printing import name_numbers, show_bits
 from cktile_jit.sim.program import Event, Kind
 from cktile_jit.sim.remedies import element_places
-from cktile_jit.sim.routines.claims import Claim, block_shift
-from cktile_jit.sim.state import Fault, Stamp, Status
+from cktile_jit.sim.state import MOMENT_BITS, PASS_BITS, Fault, Stamp, Status
 from cktile_jit.sim.worker import Worker
 
 _RACES = {
@@ -20,18 +19,14 @@ _RACES = {
     Fault.WRITE_AFTER_READ: "write after read",
     Fault.WRITE_AFTER_WRITE: "write after write",
 }
+_RACES_IN_LDS = (*_RACES, Fault.LANES_RACE, Fault.COPY_NOT_AWAITED, Fault.COPY_NOT_PUBLISHED)
 _VERBS = {"read": "reads", "write": "writes", "atomic": "updates", "copy": "copies to"}
 
 
 def explain(worker: Worker) -> TileError:
     """An uninitialised read is the likely cause of whatever follows it, unless that is a race."""
     report, deferred = worker.reports
-    explains_it = int(report["fault"]) in (
-        *_RACES,
-        Fault.LANES_RACE,
-        Fault.COPY_NOT_AWAITED,
-        Fault.COPY_NOT_PUBLISHED,
-    )
+    explains_it = int(report["fault"]) in _RACES_IN_LDS
     chosen = deferred if deferred["fault"] != Fault.NONE and not explains_it else report
     return _Explainer(worker, *chosen.tolist()).error()
 
@@ -63,12 +58,20 @@ def lds_coordinates(allocation: LdsAllocation, offset: int) -> tuple[int, ...] |
 
 class _Explainer:
     def __init__(
-        self, worker: Worker, fault: int, event: int, wave: int, lane: int, place: int, other: int
+        self,
+        worker: Worker,
+        fault: int,
+        event: int,
+        wave: int,
+        lane: int,
+        place: int,
+        other: int,
+        other_block: int,
     ) -> None:
         self.worker, self.launch, self.program = worker, worker.launch, worker.launch.program
         self.fault, self.event = Fault(fault), self.program.events[event]
         self.event_number, self.wave, self.lane = event, wave, lane
-        self.place, self.other = place, other
+        self.place, self.other, self.other_block = place, other, other_block
         self.block = f"block {self.launch.block_coordinates(int(worker.machine['block']))}"
 
     def error(self) -> TileError:
@@ -112,15 +115,56 @@ class _Explainer:
         return f"address {self.place:#x}"
 
     @property
+    def stamp(self) -> Stamp:
+        """The other party to a race."""
+        return Stamp.unpack(self.other, self.program.event_bits)
+
+    @property
     def earlier(self) -> tuple[str, Event]:
-        """The other party to a fault in LDS."""
-        stamp = Stamp.unpack(self.other)
+        stamp = self.stamp
         return f"wave {stamp.wave}, lane {stamp.lane}", self.program.events[stamp.event]
 
     def both(self, headline: str, other: Event) -> list[str]:
         that = "The other" if other.name == self.event.name else "That"
-        quoted = _quote(f"{that} {other.name} is", other.site.where)
-        return [headline, *quoted, f"This {self.event.name} is"]
+        in_one_block = self.fault in _RACES_IN_LDS or (
+            self.fault is Fault.GLOBAL_RACE and self.other_block == self.worker.machine["block"]
+        )
+        return [
+            headline,
+            *([*self.back_edge(), *self.out_of_step()] if in_one_block else ()),
+            *_quote(f"{that} {other.name} is", other.site.where),
+            f"This {self.event.name} is",
+        ]
+
+    def back_edge(self) -> list[str]:
+        """The outermost loop round both accesses in which they belong to different passes."""
+        program, stamp = self.program, self.stamp
+        kept = 1 << max(0, MOMENT_BITS - program.event_bits)
+        differences = (int(self.worker.waves[self.wave]["passes"]) ^ stamp.passes) % kept
+        theirs = program.loops_round(program.events[stamp.event].block)
+        for depth, loop in enumerate(program.loops_round(self.event.block)):
+            if loop in theirs and (differences >> depth * PASS_BITS) % (1 << PASS_BITS):
+                heading = (
+                    "The race crosses a back edge: the two are in different passes of the loop"
+                )
+                return _quote(heading, program.loop_sites[loop].where) or [heading]
+        return []
+
+    def out_of_step(self) -> list[str]:
+        waves = self.wave, self.stamp.wave
+        passed = [int(self.worker.waves[wave]["passed"]) for wave in waves]
+        if passed[0] == passed[1]:
+            return []
+        return [
+            line
+            for wave, event in zip(waves, passed, strict=True)
+            for line in _quote(
+                f"The waves run apart: wave {wave} last passed the barrier"
+                if wave == self.wave
+                else f"and wave {wave} the one",
+                self.program.events[event - 1].site.where,
+            )
+        ]
 
     def race(self) -> list[str]:
         who, event = self.earlier
@@ -194,23 +238,27 @@ class _Explainer:
             "use a narrower vector, or an origin and strides that are multiples of it"
         ]
 
-    def two_blocks(self) -> list[str]:
-        shift = block_shift(len(self.program.events))
-        claim = Claim.unpack(self.other, shift)
-        other, rival = self.program.events[claim.event], "another block"
-        # A word may name this very block, if others have updated the element since.
-        if (
-            claim.block != self.worker.machine["block"]
-            and not self.launch.block_count >> 32 - shift
-        ):
-            rival = f"block {self.launch.block_coordinates(claim.block)}"
-        remedy = "give each block its own elements, or combine them with an atomic"
-        if other.name != self.event.name:
-            remedy = "blocks run in any order, so store in another launch, or use atomics for both"
+    def global_race(self) -> list[str]:
+        who, event = self.earlier
+        if self.other_block == self.worker.machine["block"]:
+            return self.both(
+                f"race in global memory: {self.action}, which {who} {_VERBS[event.name]} with no "
+                "block_sync() in between; call that between the two, since block_sync_lds() is "
+                "for LDS alone",
+                event,
+            )
+        remedy = (
+            "blocks run in any order, so use another launch, or put between the two a "
+            'block_sync(), an atomic with order="release", one on the same element with '
+            'order="acquire", and a block_sync()'
+        )
+        if event.name == self.event.name:
+            remedy = "give each block its own elements, or combine them with an atomic"
+        block = self.launch.block_coordinates(self.other_block)
         return self.both(
-            f"race between two blocks: {self.action}, which {rival} also {_VERBS[other.name]}; "
-            f"{remedy}",
-            other,
+            f"race between two blocks: {self.action}, which block {block} also "
+            f"{_VERBS[event.name]}; {remedy}",
+            event,
         )
 
     def waves_miss_barrier(self) -> list[str]:

@@ -26,7 +26,8 @@ _FLAGS = (
     "|fast|nnan|ninf|nsz|arcp|contract|afn|reassoc|fastcc|noundef|zeroext|signext|nonnull"
 )
 _INSTRUCTION = re.compile(
-    rf"  (?:(%\S+) = )?(?:\w*tail )?((?:load|store) atomic|\w+) ?(?:(?:{_FLAGS}) )*(.*)"
+    rf"  (?:(%\S+) = )?(?:\w*tail )?((?:load|store) (?:atomic|volatile)|\w+)"
+    rf" ?(?:(?:{_FLAGS}) )*(.*)"
 )
 _SIMPLE_TYPE = re.compile(r"ptr addrspace\(\d+\)|<\d+ x [^<>]+>|\w+")
 _LOCATION = re.compile(r"^!(\d+) = .*DILocation\((?:line: (\d+))?(?:.*inlinedAt: !(\d+))?", re.M)

@@ -162,6 +162,10 @@ def atomically(operation: str, address: Value, value: Value) -> Value:
     return emit(value.type, f"atomicrmw {operation} {pointer(address)}, {value} acq_rel")
 
 
+def store_release(address: Value, value: Value) -> None:
+    do(f"store atomic {value}, {pointer(address)} release, align 8")
+
+
 def compare_and_swap(address: Value, expected: Value, new: Value) -> tuple[Value, Value]:
     """What was there, and whether it was replaced."""
     text = f"cmpxchg {pointer(address)}, {expected}, {new} seq_cst seq_cst"

@@ -121,7 +121,7 @@ class Profile:
         """For the timing model."""
         found = []
         for event, (count, _, cost) in zip(self._events, self._counts.tolist(), strict=True):
-            kind, site, _, detail = event
+            kind, site, detail = event.kind, event.site, event.detail
             if kind is Kind.MATRIX:
                 found.append(Tally("matrix", site, count * 2 * detail.m * detail.n * detail.k, 0))
             elif kind is Kind.LDS and detail.kind != "copy":

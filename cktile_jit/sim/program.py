@@ -77,7 +77,9 @@ class Event(NamedTuple):
     site: Site
     #: What to call it in a message.
     name: str
-    detail: Any = None
+    detail: Any
+    #: The position of its basic block.
+    block: int
 
 
 class LanesApart(NamedTuple):
@@ -97,6 +99,7 @@ class Program:
     checks: bool
     blocks: list[list[Step]] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
+    loop_sites: dict[Loop, Site] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     #: The site of the instruction being translated.
     site: Site = field(default_factory=lambda: Site(()))
@@ -113,8 +116,17 @@ class Program:
     stack_bytes: int = 64
     #: Bytes of LDS that a `Cell` stands for: the narrowest access decides.
     cell_bytes: int = 8
-    #: The `grain` of each write to global memory, by argument; None where it may go to any.
-    write_grains: dict[int | None, set[int]] = field(default_factory=lambda: defaultdict(set))
+    #: The mode and grain of each access to global memory, by argument; None where it may be any.
+    global_accesses: dict[int | None, set[tuple[Any, int]]] = field(
+        default_factory=lambda: defaultdict(set)
+    )
+    #: The event of each register that is loaded from there, and which events are prefetches.
+    loaded: dict[Register, int] = field(default_factory=dict)
+    prefetches: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    #: Whether the checks must follow releases and acquires.
+    has_orders: bool = False
+    #: Set by the note that comes before a barrier which does not order global memory.
+    next_barrier_is_for_lds: bool = False
     #: Registers known to be made of, or to make up, others, by the bits in each part and in all.
     regroupings: dict[Hashable, list[Register]] = field(default_factory=dict)
     _constants: dict[Hashable, Register] = field(default_factory=dict)
@@ -128,6 +140,18 @@ class Program:
         if self.checks and "independent_lanes" in self.staged.target.features:
             self.lanes_apart = LanesApart(self.pin(4 * len(self.lanes)), self.pin(4))
 
+    @property
+    def event_bits(self) -> int:
+        return len(self.events).bit_length()
+
+    @property
+    def is_in_loop(self) -> bool:
+        return bool(self.loops_round(len(self.blocks) - 1))
+
+    def loops_round(self, block: int) -> list[Loop]:
+        """The outermost first."""
+        return [loop for loop in reversed(self.loops) if loop.head <= block <= loop.end]
+
     def begin_block(self) -> None:
         self.blocks.append([])
         self._computed.clear()
@@ -137,6 +161,7 @@ class Program:
         for scaffolding in (
             self.blocks,
             self.pinned,
+            self.loaded,
             self.regroupings,
             self._constants,
             self._computed,
@@ -172,7 +197,7 @@ class Program:
         return array.ctypes.data
 
     def event(self, kind: Kind, name: str, detail: Any = None) -> int:
-        self.events.append(Event(kind, self.site, name, detail))
+        self.events.append(Event(kind, self.site, name, detail, len(self.blocks) - 1))
         return len(self.events) - 1
 
     def run(self, routine: Routine, *operands: Any, **settings: Hashable) -> None:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from typing import TypeAlias
 
+from cktile_jit.errors import warn
 from cktile_jit.module import StagedKernel
 from cktile_jit.sim import arguments, faults
 from cktile_jit.sim.profile import Profile
@@ -24,6 +25,9 @@ _SLICE = 100_000
 #: How long a known fault waits for a better one: an earlier block's, or the race behind a read.
 _PATIENCE_SECONDS = 1.0
 _PROGRESS_SECONDS = 0.1
+#: The rest of a thread whose blocks all wait, and the most blocks that may be under way at once.
+_REST_SECONDS, _MOST_RESIDENT = 5e-5, 1024
+_UNDER_WAY = Status.RUNNABLE, Status.POLLING
 
 
 class Simulator:
@@ -49,7 +53,13 @@ class Simulator:
         # Blocks print in order, so a kernel that prints runs them in order.
         prints = any(event.name == "print" for event in program.events)
         crew = _Crew(launch, 1 if prints else min(_cores(), launch.block_count), progress)
-        return Profile(program, crew.run(), launch.block_count, assembly)
+        workers = crew.run()
+        if launch.shadows.lost_track:
+            warn(
+                f"{self.staged.name} made more releases than the simulator can follow, so some of "
+                "its accesses were not checked for races; check it on a smaller problem"
+            )
+        return Profile(program, workers, launch.block_count, assembly)
 
     def run_block(
         self, grid: tuple[int, int, int], kernargs: bytes, block: int, most_steps: int
@@ -59,7 +69,7 @@ class Simulator:
         launch = Launch(program, self._executable, grid, arguments.decode(program.staged, kernargs))
         launch.queue[0], launch.block_count = block, block + 1
         worker, status = Worker(launch), Status.RUNNABLE
-        while status == Status.RUNNABLE and worker.machine["steps"] < most_steps:
+        while status in _UNDER_WAY and worker.machine["steps"] < most_steps:
             status = worker.advance(_SLICE)
         return Profile(program, [worker], 1, None), status == Status.FINISHED
 
@@ -78,6 +88,10 @@ class _Crew:
         #: By block. The earliest is raised, so that an error does not depend on timing.
         self.errors: dict[int, Exception] = {}
         self.deadline = float("inf")
+        #: By block, when an uninitialised read was first seen.
+        self.suspicious_since: dict[int, float] = {}
+        #: By thread: how many blocks had begun, and how often since then all its own have polled.
+        self.stalls: dict[int, tuple[int, int]] = {}
         self.reported_at = time.monotonic()
 
     def run(self) -> list[Worker]:
@@ -115,22 +129,52 @@ class _Crew:
             self._fail(-1, error)
 
     def _work(self, between_slices: Callable[[], None]) -> None:
-        worker, suspicious_since = Worker(self.launch), float("inf")
-        self.workers.append(worker)
+        """A thread has one worker, unless its blocks wait for others that have yet to start."""
+        own, thread = self._hire(1), threading.get_ident()
+        self.stalls[thread] = 0, 0
         try:
-            while (status := worker.advance(_SLICE)) == Status.RUNNABLE:
-                now, block = time.monotonic(), int(worker.machine["block"])
-                if worker.reports[1]["fault"] != Fault.NONE:
-                    suspicious_since = min(suspicious_since, now)
-                if now > suspicious_since + _PATIENCE_SECONDS:
-                    break
-                if now > self.deadline or block > min(list(self.errors), default=block):
-                    return
-                between_slices()
-            if status != Status.FINISHED:
-                self._fail(int(worker.machine["block"]), faults.explain(worker))
+            while own and time.monotonic() <= self.deadline:
+                statuses = {worker: self._advance(worker) for worker in own}
+                # Blocks that wait for each other mostly do so in one order or its reverse.
+                own = [worker for worker in reversed(own) if statuses[worker] in _UNDER_WAY]
+                if set(statuses.values()) == {Status.POLLING}:
+                    own += self._relieve(thread, len(own))
+                else:
+                    self.stalls[thread] = 0, 0
+                if own:
+                    between_slices()
         finally:
+            del self.stalls[thread]
+            for worker in own:
+                worker.printout.flush()
+
+    def _advance(self, worker: Worker) -> Status:
+        status, block = worker.advance(_SLICE), int(worker.machine["block"])
+        if worker.reports[1]["fault"] != Fault.NONE:
+            since = self.suspicious_since.setdefault(block, time.monotonic())
+            status = Status.FAULTED if time.monotonic() > since + _PATIENCE_SECONDS else status
+        if status == Status.FAULTED:
+            self._fail(block, faults.explain(worker))
+        elif block > min(list(self.errors), default=block):
+            status = Status.FINISHED
+        if status not in _UNDER_WAY:
             worker.printout.flush()
+        return status
+
+    def _hire(self, count: int) -> list[Worker]:
+        workers = [Worker(self.launch) for _ in range(count)]
+        self.workers += workers
+        return workers
+
+    def _relieve(self, thread: int, waiting: int) -> list[Worker]:
+        """When no thread gets anywhere, their blocks wait for some that have yet to begin."""
+        begun, (then, rounds) = int(self.launch.queue[0]), self.stalls[thread]
+        self.stalls[thread] = begun, rounds + 1 if then == begun else 1
+        time.sleep(_REST_SECONDS)
+        if any(then != begun or rounds < 3 for then, rounds in self.stalls.copy().values()):
+            return []
+        room = min(self.launch.block_count - begun, _MOST_RESIDENT - len(self.workers))
+        return self._hire(min(waiting, room))
 
     def _fail(self, block: int, error: Exception) -> None:
         self.errors[block] = error

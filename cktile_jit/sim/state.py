@@ -33,6 +33,8 @@ class Status(IntEnum):
     FINISHED = 0
     RUNNABLE = auto()
     AT_BARRIER = auto()
+    #: The block seems to wait for another to write.
+    POLLING = auto()
     CALLING_PYTHON = auto()
     FAULTED = auto()
 
@@ -50,7 +52,7 @@ class Fault(IntEnum):
     OUTSIDE_ARRAY = auto()
     DISPUTED_RANGE = auto()
     MISALIGNED = auto()
-    TWO_BLOCKS = auto()
+    GLOBAL_RACE = auto()
     WAVES_MISS_BARRIER = auto()
     BARRIERS_DIFFER = auto()
     LANES_MISS_BARRIER = auto()
@@ -63,7 +65,7 @@ class Report(Record):
     """A fault. `other` says who else was involved, in a form that depends on the kind."""
 
     fault, event, wave, lane = Field(), Field(), Field(), Field()
-    place, other = Field(), Field()
+    place, other, other_block = Field(), Field(), Field()
 
 
 class Machine(Record):
@@ -74,13 +76,24 @@ class Machine(Record):
     queue, block_count = Field(), Field()
     grid_x, grid_y, grid_z = Field(), Field(), Field()
     block, block_x, block_y, block_z = Field(), Field(), Field(), Field()
-    #: The address of the first step, and the form of a word of shadow (see `claims`).
-    first_step, block_shift = Field(), Field()
+    #: The address of the first step, and how many bits the number of an event takes.
+    first_step, event_bits = Field(), Field()
     waves, wave_count, wave_bytes, current_wave = Field(), Field(), Field(), Field()
     #: How many steps its waves have taken.
     steps = Field()
-    #: Barriers divide time into epochs. Only accesses of one epoch can race.
-    epoch, block_epoch = Field(), Field()
+    #: Time moves on at each barrier and fence. Barriers divide it into epochs, and these are the
+    #: times at which the present one, the one before and the block's first began.
+    now, epoch, last_epoch, block_epoch = Field(), Field(), Field(), Field()
+    #: For each event, whether it is a load that stays in flight across a barrier for LDS.
+    prefetches = Field()
+    #: The graph of `orders`, each block's latest release, and what barriers have pooled.
+    nodes, node_count, node_limit = Field(), Field(), Field()
+    last_releases, pool = Field(), Field()
+    #: The number of the present search of that graph, where it began, and how far it has got.
+    search, search_root, known, visited = Field(), Field(), Field(), Field()
+    frontier, frontier_start, frontier_end = Field(), Field(), Field()
+    #: The locks of the shadows, and how often waves have polled global memory to no purpose.
+    locks, vain_polls = Field(), Field()
     lds, lds_bytes, cells, cell_shift = Field(), Field(), Field(), Field()
     regions, region_count, counters, matrices = Field(), Field(), Field(), Field()
     #: Where dropped loads and stores go, and where allocas lie.
@@ -101,11 +114,22 @@ class Wave(Record):
     status, step, event = Field(), Field(), Field()
     #: Masks of lanes: those that exist, have not returned, run now, and have yet to branch.
     present, live, active, undecided = Field(), Field(), Field(), Field()
-    #: Whether the barrier that it waits at needs the other waves to be at that very one.
-    is_aligned = Field()
+    #: Whether the barrier that it waits at needs the other waves to be at that very one, and
+    #: whether it orders global memory. Then the event, plus 1, of the last that it has passed.
+    is_aligned, is_full, passed = Field(), Field(), Field()
+    #: The time of its last full barrier, and the address of each wave's as it knew them then.
+    flushed, seen = Field(), Field()
+    #: Nodes of `orders`: what it has acquired, and how much of that barriers have pooled; what its
+    #: atomics have come upon since; and its latest releases.
+    acquired, pooled, found, found_in_lds = Field(), Field(), Field(), Field()
+    for_block, for_device = Field(), Field()
+    #: The pass that it is in of each loop, in `PASS_BITS` each from the outermost up.
+    passes = Field()
+    #: For `polls`: a sum of the addresses that it has touched, a digest, and the polls since.
+    trail, kept_poll, polls = Field(), Field(), Field()
     #: Groups of loads straight to LDS: closed, waited for, and waited for before a barrier.
     committed, awaited, published = Field(), Field(), Field()
-    #: How many times lanes that are not in lockstep have met at a fence.
+    #: When lanes that are not in lockstep last met at a fence.
     clock = Field()
     #: The address of a mask for each basic block: the lanes that wait to enter it.
     waiting = Field()
@@ -129,6 +153,12 @@ class Wave(Record):
 
     def counter(self, event: Value) -> Counter:
         return Counter(self.machine.counters, event)
+
+    def stamp(self, event: Value) -> Value:
+        """The `Stamp` of an access by its first lane."""
+        machine = self.machine
+        moment = (self.passes << machine.event_bits | event) % (1 << MOMENT_BITS)
+        return machine.now << TIME_SHIFT | self.index << WAVE_SHIFT | moment << MOMENT_SHIFT
 
     def stop(self, status: Status, resume_at: Operand = 0) -> None:
         self.status, self.step = status, resume_at
@@ -169,8 +199,8 @@ class Region(Record):
 
     low, nbytes, writable = Field(), Field(), Field()
     run_bytes, axis_count, axes = Field(), Field(), Field()
-    #: Null, or the sheets of a shadow: a word for every 2**shift bytes from `origin` on.
-    sheets, origin, shift = Field(), Field(), Field()
+    #: Null, or its `sharing.Shadow`.
+    shadow = Field()
 
 
 class Axis(Record):
@@ -189,26 +219,40 @@ class Cell(Record):
     value, writing_waves, manner = Field(), Field(32), Field(32)
     #: The allocation written through, and for a load straight to LDS, its group.
     allocation, group = Field(32), Field(32)
+    #: The node of `orders` for the releases that atomics have left here.
+    releases = Field(32)
     #: Without lockstep: a wave's earliest read that no later one is known to follow, all the lanes
     #: that read at that time, and the wave's clock then and at the write.
     early_reader, early_lanes, read_at, written_at = Field(), Field(32), Field(32), Field(32)
 
 
 class Stamp(NamedTuple):
-    """An access to LDS, packed into a word from the epoch down."""
+    """An access, packed into a word from the time down."""
 
-    epoch: int
+    time: int
     wave: int
+    #: As much of the wave's `passes` as the event's number leaves room for.
+    passes: int
     event: int
     lane: int
 
     @classmethod
-    def unpack(cls, word: int) -> Stamp:
-        event = word % (1 << WAVE_SHIFT) >> EVENT_SHIFT
-        return cls(word >> EPOCH_SHIFT, word % (1 << EPOCH_SHIFT) >> WAVE_SHIFT, event, word % 64)
+    def unpack(cls, word: int, event_bits: int) -> Stamp:
+        passes, event = divmod(word % (1 << WAVE_SHIFT) >> MOMENT_SHIFT, 1 << event_bits)
+        wave = word % (1 << TIME_SHIFT) >> WAVE_SHIFT
+        return cls(word >> TIME_SHIFT, wave, passes, event, word % (1 << MOMENT_SHIFT))
 
 
-EPOCH_SHIFT, WAVE_SHIFT, EVENT_SHIFT = 32, 27, 6
+TIME_SHIFT, WAVE_SHIFT, MOMENT_SHIFT = 32, 27, 6
+MOMENT_BITS, PASS_BITS = WAVE_SHIFT - MOMENT_SHIFT, 4
+
+
+def moment_of(stamp: Value) -> Value:
+    return stamp % (1 << WAVE_SHIFT) >> MOMENT_SHIFT
+
+
+def wave_of(stamp: Value) -> Value:
+    return stamp % (1 << TIME_SHIFT) >> WAVE_SHIFT
 
 
 class Chunk(NamedTuple):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-import mmap
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,13 +12,12 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from cktile_jit.errors import Location
-from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.sim.arguments import Arguments, ArrayExtent, overlapping
+from cktile_jit.sim.arguments import Arguments
 from cktile_jit.sim.native import compile_functions
 from cktile_jit.sim.printing import Printout
 from cktile_jit.sim.program import CACHE_LINE, Executable, Kind, Program
 from cktile_jit.sim.routines import arrays, control, lds, memory, product
-from cktile_jit.sim.routines.claims import SHEET_WORDS, block_shift
+from cktile_jit.sim.shadows import Shadows
 from cktile_jit.sim.state import (
     Arrivals,
     Axis,
@@ -64,10 +62,7 @@ class Launch:
 
         #: What the regions point to.
         self._kept: list[Any] = []
-        self._shadows: dict[int, dict[str, int]] = {}
-        if program.checks and self.block_count > 1:
-            for group in overlapping({n: self.arrays[n] for n in program.staged.writes}):
-                self._shadows |= dict.fromkeys(group, self._shadow(group))
+        self.shadows = Shadows(program, self.arrays, self.block_count)
         # A region for each argument, then for each constant, and last for a worker's stack.
         self.regions = [self._array_region(index) for index in range(len(program.staged.specs))]
         self.regions += [_plain_region(data, writable=False) for data in program.constant_data]
@@ -83,20 +78,8 @@ class Launch:
             run_bytes=array.runs.run_bytes,
             axis_count=len(array.runs.axes),
             axes=self._keep(np.array(array.runs.axes, Axis.dtype)),
-            **self._shadows.get(argument, {}),
+            shadow=self.shadows.addresses.get(argument, 0),
         )
-
-    def _shadow(self, group: Mapping[int, ArrayExtent]) -> dict[str, int]:
-        """A region's fields. Systems refuse one huge mapping, even if it stays untouched."""
-        grains = [grain for n in (None, *group) for grain in self.program.write_grains.get(n, ())]
-        grain = min(grains, default=MAX_ACCESS_BYTES)
-        origin = min(array.low for array in group.values()) & -grain
-        count = -((origin - max(array.end for array in group.values())) // grain)
-        sizes = [min(SHEET_WORDS, count - start) for start in range(0, count, SHEET_WORDS)]
-        sheets = [mmap.mmap(-1, 4 * size, access=mmap.ACCESS_COPY) for size in sizes]
-        addresses = [self._keep(np.frombuffer(sheet, np.uint32)) for sheet in sheets]
-        table = self._keep(np.array(addresses, np.uint64))
-        return {"sheets": table, "origin": origin, "shift": grain.bit_length() - 1}
 
     def _keep(self, array: NDArray[Any]) -> int:
         self._kept.append(array)
@@ -145,6 +128,7 @@ class Worker:
                 -(-staged.lds_bytes // program.cell_bytes) * program.checks, Cell.dtype
             ),
             "regions": regions,
+            "prefetches": program.prefetches,
             "counters": self.counters,
             "matrices": _zeros(product.END, np.float64),
             "zeros": _zeros(memory.MAX_BYTES),
@@ -160,19 +144,22 @@ class Worker:
             "checks": program.checks,
             "block_count": launch.block_count,
             **dict(zip(("grid_x", "grid_y", "grid_z"), launch.grid, strict=True)),
-            "block_shift": block_shift(len(program.events)),
+            "event_bits": program.event_bits,
             "wave_count": len(self.waves),
             "wave_bytes": len(launch.wave_image),
             "lds_bytes": staged.lds_bytes,
             "cell_shift": program.cell_bytes.bit_length() - 1,
             "region_count": len(regions),
+            **launch.shadows.for_a_machine(),
         }
         machines = _zeros(1, Machine.dtype)
         self.machine, self._machine_address = machines[0], _address(machines)
         for name, value in (numbers | {k: _address(v) for k, v in self._buffers.items()}).items():
             self.machine[name] = value
 
+        self._seen = _zeros(len(self.waves) ** 2, np.uint32).reshape(len(self.waves), -1)
         for index, wave in enumerate(self.waves):
+            wave["seen"] = _address(self._seen[index])
             wave["owner"], wave["index"], wave["size"] = self._machine_address, index, lanes
             wave["present"] = (1 << min(lanes, staged.block_size - index * lanes)) - 1
             wave["waiting"] = _address(self.wave_memory[index]) + Wave.dtype.itemsize

@@ -179,6 +179,7 @@ def two_writers(a, b, i, j, *, first, second):
                 ck.store_scalar(array, index, 1)
             else:
                 ck.atomic_add(array, 1, index=index)
+            ck.block_sync()
 
     if ck.block_id(0) == 0:
         write(first, a, i)

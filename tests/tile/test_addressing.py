@@ -52,6 +52,7 @@ def walker(view, in_bounds):
         lds = ck.make_lds_view(TILE, x.dtype)
         window = ck.make_tile_window(view(x), TILE, (row, column), shape, in_bounds=in_bounds)
         ck.store_tile(window, ck.load_tile(window))
+        ck.block_sync()
         for _ in range(steps):
             ck.async_load_tile(lds, window)
             ck.async_load_wait()

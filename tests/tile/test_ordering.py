@@ -325,7 +325,7 @@ def test_every_lane_that_read_an_element_is_remembered(writer):
 @pytest.mark.parametrize("waiting", [16, 32])
 def test_each_lane_waits_only_for_its_own_part_of_a_copy(waiting, all_leave_pending):
     @ck.tile_kernel
-    def kernel(x):
+    def kernel(x, out):
         runs = lanes("lane", "element")
         lds, other = (ck.make_lds_view(runs.lengths, x.dtype) for _ in range(2))
         ck.async_load_tile(lds, window(x, runs.lengths), runs)
@@ -333,11 +333,11 @@ def test_each_lane_waits_only_for_its_own_part_of_a_copy(waiting, all_leave_pend
         ck.async_load_tile(other, window(x, runs.lengths), runs)
         if ck.lane_id() < waiting:
             ck.async_load_wait()
-            ck.store_scalar(x, ck.block_id(), ck.load_scalar(lds, 127))
+            ck.store_scalar(out, ck.block_id(), ck.load_scalar(lds, 127))
 
     fault = pytest.raises(ck.TileError, match="lane 31 issued may not have landed")
     with fault if all_leave_pending and waiting < 32 else nullcontext(), ck.simulate("sm_90"):
-        kernel[3](np.zeros(128, np.int32))
+        kernel[3](np.zeros(128, np.int32), np.zeros(3, np.int32))
 
 
 def test_a_copy_that_lanes_may_take_in_two_ways_goes_through_registers():

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL
+from cktile_jit.module import ASSERT_SYMBOL, NOTE, PRINT_SYMBOL, Note
 from cktile_jit.sim import printing
 from cktile_jit.sim.models.registry import Call, UnmodelledError, model
 from cktile_jit.sim.program import Kind, Program, Register, move
-from cktile_jit.sim.routines import control, races
+from cktile_jit.sim.routines import control, orders, races
 
 AMD, SREG = r"llvm\.amdgcn\.", r"llvm\.nvvm\.read\.ptx\.sreg\."
 #: Before LLVM 21 and since.
@@ -54,7 +54,15 @@ def dispatch_packet(program: Program, call: Call) -> list[Register]:
 def barrier(program: Program, call: Call, aligned: str | None) -> None:
     if "nvvm" in call.name and call.operands and call.immediate(0):
         raise UnmodelledError(f"barrier number {call.immediate(0)}")
-    control.barrier(program, aligned=bool(aligned))
+    control.barrier(program, aligned=bool(aligned), full=not program.next_barrier_is_for_lds)
+    program.next_barrier_is_for_lds = False
+
+
+@model(r"llvm\.nvvm\.membar\.(cta|gl|sys)")
+def memory_barrier(program: Program, call: Call, level: str) -> None:
+    if program.has_orders:
+        program.run(orders.acquire, from_device=level != "cta")
+        program.run(orders.release, to_device=level != "cta")
 
 
 @model(r"llvm\.nvvm\.bar\.warp\.sync")
@@ -67,7 +75,7 @@ def warp_barrier(program: Program, call: Call) -> None:
 
 @model(
     rf"{AMD}(?:sched\.barrier|sched\.group\.barrier|iglp\.opt|wave\.barrier|s\.barrier\.signal$)"
-    rf"|{AMD}s\.(?:setprio|sleep|nop|wait\.\w+cnt)|llvm\.nvvm\.membar"
+    rf"|{AMD}s\.(?:setprio|sleep|nop|wait\.\w+cnt)"
     r"|llvm\.(?:assume|lifetime|donothing|sideeffect|prefetch|experimental\.noalias)"
 )
 def hint(program: Program, call: Call) -> None:
@@ -83,6 +91,11 @@ def empty_assembly(program: Program, call: Call) -> list[Register] | None:
         raise UnmodelledError("a result that is not its one operand")
     # A copy, since the back end too takes a constant for a run-time value from here on.
     return [program.compute(move, (each.nbytes,), each)[0] for each in call.operands[0].registers]
+
+
+@model(NOTE + Note.LDS_BARRIER)
+def lds_barrier_follows(program: Program, call: Call) -> None:
+    program.next_barrier_is_for_lds = True
 
 
 @model(r"llvm\.(?:debug)?trap")

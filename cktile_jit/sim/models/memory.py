@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 from numpy.typing import NDArray
 
+from cktile_jit.sim.families import family_of
 from cktile_jit.sim.ir import memory_layout, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Kind, Program, Register
@@ -30,7 +31,7 @@ def through_pointer(
     if pointer.type == LDS_POINTER:
         return lds.accessing(program, pointer.register, access)
     counted = pointer.type == GLOBAL_POINTER
-    return nullcontext(arrays.locate(program, pointer.register, access, counted))
+    return arrays.accessing(program, pointer.register, access, counted)
 
 
 @model(r"llvm\.mem(cpy|move|set)")
@@ -47,36 +48,42 @@ def move_bytes(program: Program, call: Call, action: str) -> None:
             memory.scatter(program, addresses, value, offset)
 
 
-def _in_buffer(program: Program, place: list[Typed], mode: Mode, nbytes: int) -> Register:
-    descriptor, lane_offset, wave_offset = place
-    access = Access(mode, nbytes, nbytes & -nbytes)
+def _in_buffer(
+    program: Program, place: list[Typed], mode: Mode, nbytes: int
+) -> AbstractContextManager[Register]:
+    descriptor, lane_offset, wave_offset, policy = place
+    coherent = policy.register.constant == family_of(program.staged.target).bypass_policy
+    access = Access(mode, nbytes, nbytes & -nbytes, coherent)
     addresses = buffers.addresses(
         program, descriptor.registers, lane_offset.register, wave_offset.register, access
     )
-    return arrays.locate(program, addresses, access)
+    return arrays.accessing(program, addresses, access)
 
 
 @model(rf"{BUFFER}load{TYPE}")
 def buffer_load(program: Program, call: Call) -> list[Register]:
     size, count = register_bytes(scalars(call.result_type)[0]), len(scalars(call.result_type))
-    addresses = _in_buffer(program, call.operands[:3], Mode.READ, size * count)
-    return [memory.gather(program, addresses, size, size * n) for n in range(count)]
+    with _in_buffer(program, call.operands, Mode.READ, size * count) as addresses:
+        return [memory.gather(program, addresses, size, size * n) for n in range(count)]
 
 
 @model(rf"{BUFFER}store{TYPE}")
 def buffer_store(program: Program, call: Call) -> None:
     values = call.operands[0].registers
-    addresses = _in_buffer(program, call.operands[1:4], Mode.WRITE, values[0].nbytes * len(values))
-    for n, value in enumerate(values):
-        memory.scatter(program, addresses, value, n * value.nbytes)
+    nbytes = values[0].nbytes * len(values)
+    with _in_buffer(program, call.operands[1:], Mode.WRITE, nbytes) as addresses:
+        for n, value in enumerate(values):
+            memory.scatter(program, addresses, value, n * value.nbytes)
 
 
 @model(rf"{BUFFER}atomic\.(add|sub|and|or|xor|swap|[suf]min|[suf]max|fadd)")
 def buffer_atomic(program: Program, call: Call, operation: str) -> list[Register]:
     type_, values = call.operands[0]
-    addresses = _in_buffer(program, call.operands[1:4], Mode.ATOMIC, memory_layout(type_).size)
     kind = {"swap": "xchg", "smin": "min", "smax": "max"}.get(operation, operation)
-    return memory.update(program, addresses, kind, scalars(type_)[0], values)
+    with _in_buffer(
+        program, call.operands[1:], Mode.ATOMIC, memory_layout(type_).size
+    ) as addresses:
+        return memory.update(program, addresses, kind, scalars(type_)[0], values)
 
 
 def _collect(
@@ -111,10 +118,11 @@ def global_load_transposed(program: Program, call: Call, bits: str) -> list[Regi
     """Eight lanes each address a row of 8 elements, and each receives a column."""
     lane, nbytes = program.lanes, int(bits) // 8
     require_all_lanes(program, f"global_load_tr_b{bits}", whole_wave=True)
-    addresses = arrays.locate(program, call.operands[0].register, Access(Mode.READ, nbytes, nbytes))
-    column = [
-        _collect(program, addresses, nbytes // 8, lane & ~7 | row, lane % 8) for row in range(8)
-    ]
+    access = Access(Mode.READ, nbytes, nbytes)
+    with arrays.accessing(program, call.operands[0].register, access) as addresses:
+        column = [
+            _collect(program, addresses, nbytes // 8, lane & ~7 | row, lane % 8) for row in range(8)
+        ]
     return call.result_from(program, column)
 
 
@@ -134,10 +142,13 @@ def ldmatrix(program: Program, call: Call, count: str, transposed: str) -> list[
     return call.result_from(program, halves)
 
 
-def _copy_to_lds(program: Program, sources: Register, offsets: Register, nbytes: int) -> None:
+def _copy_to_lds(
+    program: Program, reading: AbstractContextManager[Register], offsets: Register, nbytes: int
+) -> None:
     """The data lands at once. The checks see to it that no correct kernel can tell."""
     size = min(8, nbytes & -nbytes)
-    parts = {n: memory.gather(program, sources, size, n) for n in range(0, nbytes, size)}
+    with reading as sources:
+        parts = {n: memory.gather(program, sources, size, n) for n in range(0, nbytes, size)}
     with lds.accessing(program, offsets, Access(Mode.COPY, nbytes, nbytes & -nbytes)) as addresses:
         for start, part in parts.items():
             memory.scatter(program, addresses, part, start)
@@ -150,10 +161,10 @@ def buffer_load_to_lds(program: Program, call: Call) -> None:
     nbytes = call.immediate(2)
     if nbytes not in (4, 16) or call.immediate(5):
         raise UnmodelledError(f"{nbytes} bytes a lane and an offset of {call.immediate(5)}")
-    sources = _in_buffer(program, [descriptor, *offsets], Mode.READ, nbytes)
+    reading = _in_buffer(program, [descriptor, *offsets, call.operands[6]], Mode.READ, nbytes)
     (start,) = program.compute(read_first_lane, (4,), base.register)
     places = compute(program, "add", "i32", start, program.per_lane(program.lanes * nbytes))
-    _copy_to_lds(program, sources, places, nbytes)
+    _copy_to_lds(program, reading, places, nbytes)
     program.run(lds.commit_copies)
 
 
@@ -177,8 +188,8 @@ def cp_async(program: Program, call: Call, size: str) -> None:
         program.run(check_assertion, event, compute(program, "icmp eq", "i32", partial, 0))
         reads = compute(program, "icmp ne", "i32", source_size[0], 0)
         sources = choose(program, reads, sources, program.constant(NOWHERE, 8))
-    sources = arrays.locate(program, sources, Access(Mode.READ, nbytes, nbytes))
-    _copy_to_lds(program, sources, places, nbytes)
+    reading = arrays.accessing(program, sources, Access(Mode.READ, nbytes, nbytes))
+    _copy_to_lds(program, reading, places, nbytes)
 
 
 @model(r"llvm\.nvvm\.cp\.async\.(commit\.group|wait\.group|wait\.all)")

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.sim.native import (
     Value,
@@ -13,7 +16,7 @@ from cktile_jit.sim.native import (
     when,
 )
 from cktile_jit.sim.program import Kind, Program, Register
-from cktile_jit.sim.routines.claims import claim
+from cktile_jit.sim.routines import polls, sharing
 from cktile_jit.sim.routines.memory import Access, Mode, idle_address
 from cktile_jit.sim.state import NOWHERE, Axis, Fault, Machine, Region, Row, Wave, words
 
@@ -23,21 +26,24 @@ LINE_BYTES = 128
 LINE_SLOTS = 128
 
 
-def locate(program: Program, addresses: Register, access: Access, counted: bool = True) -> Register:
-    """Each lane's address if the kernel may touch it, and a harmless one if not."""
+@contextmanager
+def accessing(
+    program: Program, addresses: Register, access: Access, counted: bool = True
+) -> Iterator[Register]:
+    """For the steps that move the data: each lane's address if it is allowed, or a harmless one."""
     event = program.event(Kind.GLOBAL if counted else Kind.OTHER, access.mode.value, access)
     argument = program.site.argument if counted else None
-    first, end = (0, NOWHERE) if argument is None else (argument, argument + 1)
-    operands = addresses, event, first, end, access.nbytes, access.alignment
-    claims = counted and program.checks and access.mode is not Mode.READ
-    if claims:
-        program.write_grains[argument].add(access.grain)
-    (located,) = program.produce(
-        _confine, (8,), *operands, mode=access.mode, checks=program.checks, claims=claims
-    )
-    if counted:
-        program.run(_count_lines, addresses, event, first)
-    return located
+    regions = (0, NOWHERE) if argument is None else (argument, argument + 1)
+    operands = addresses, event, *regions, access.nbytes, access.alignment
+    (located,) = program.produce(_confine, (8,), *operands, mode=access.mode, checks=program.checks)
+    if not counted:
+        yield located
+        return
+    program.run(_count_lines, addresses, event, regions[0])
+    checking = sharing.checking(program, located, event, regions, access)
+    with checking if program.checks else nullcontext():
+        yield located
+    polls.watch(program, located, access, in_lds=False)
 
 
 def _confine(
@@ -52,7 +58,6 @@ def _confine(
     *,
     mode: Mode,
     checks: bool,
-    claims: bool,
 ) -> None:
     machine, idle = wave.machine, idle_address(wave, mode)
     end_region = select(end_region == NOWHERE, machine.region_count, end_region)
@@ -71,8 +76,6 @@ def _confine(
             allowed = inside if mode is Mode.READ else inside & (region.writable != 0)
             with when(allowed), when(_avoids_gaps(region, offset, nbytes)):
                 result[lane] = address
-                if claims:
-                    claim(wave, region, address, nbytes, event, lane, mode)
         if checks:
             with when(result[lane] == idle):
                 wave.fail(Fault.OUTSIDE_ARRAY, event, lane, address)
@@ -97,10 +100,12 @@ def _count_lines(wave: Wave, addresses: Row, event: Value, region: Value) -> Non
     machine, counter = wave.machine, wave.counter(event)
     origin = Region(machine.regions, region).low & -MAX_ACCESS_BYTES
     machine.tick += 1
-    lanes, distinct = Variable(0), Variable(0)
+    lanes, distinct, trail = Variable(0), Variable(0), Variable(wave.trail)
     for lane in set_bits(_accessing_lanes(wave, addresses)):
         lanes.value += 1
+        trail.value += addresses[lane]
         distinct.value += _add_line(machine, (addresses[lane] - origin) // LINE_BYTES).resized(64)
+    wave.trail = trail.value
     counter.executions += 1
     counter.lanes += lanes.value
     counter.cost += distinct.value

@@ -23,17 +23,32 @@ from cktile_jit.sim.native import (
     when,
 )
 from cktile_jit.sim.program import NEXT_STEP, Kind, Program, Register
-from cktile_jit.sim.state import Arrivals, Fault, Machine, Report, Row, Status, Wave, words
+from cktile_jit.sim.routines import orders
+from cktile_jit.sim.state import (
+    PASS_BITS,
+    Arrivals,
+    Cell,
+    Fault,
+    Machine,
+    Report,
+    Row,
+    Status,
+    Wave,
+    words,
+)
 
 #: Steps in a wave's turn. Taking turns lets one wave spin on a flag that another sets.
 TURN = 1 << 15
 #: NaN in every floating-point type but the fnuz ones, so that stale LDS shows with checks off.
 LDS_POISON = 0xFF
+#: After this many polls of global memory in vain, a machine lets another have its thread.
+_PATIENT_POLLS = 32
 
 
 def run_machine(address: Value, budget: Value) -> int:
     """Run for about `budget` steps, or until something needs Python. Returns a `Status`."""
     machine, spent = Machine(address), Variable(0)
+    machine.vain_polls = 0
     for _ in repeat_while(lambda: spent.value < budget):
         wave = machine.wave(machine.current_wave)
         with when(wave.status == Status.RUNNABLE):
@@ -48,6 +63,8 @@ def run_machine(address: Value, budget: Value) -> int:
                 runnable.value += (machine.wave(index).status == Status.RUNNABLE).resized(64)
             with when(runnable.value == 0):
                 _end_epoch(machine)
+            with when(machine.vain_polls >= _PATIENT_POLLS):
+                leave(Status.POLLING)
     return Status.RUNNABLE
 
 
@@ -67,16 +84,18 @@ def _end_epoch(machine: Machine) -> None:
     """Every wave has finished or waits at a barrier."""
     with when(Report(machine.deferred_report).fault != Fault.NONE):
         leave(Status.FAULTED)
+    machine.last_epoch = machine.epoch
+    machine.now = machine.epoch = machine.now + 1
     with when(machine.checks != 0):
         _check_meeting(machine)
-    machine.epoch += 1
+        orders.pass_barrier(machine)
     waiting = Variable(0)
     for index in span(0, machine.wave_count):
         wave = machine.wave(index)
         waiting.value |= wave.status
         wave.published = wave.awaited
         with when(wave.status == Status.AT_BARRIER):
-            wave.status = Status.RUNNABLE
+            wave.status, wave.passed = Status.RUNNABLE, wave.event + 1
     with when(waiting.value == Status.FINISHED):
         _start_block(machine)
 
@@ -98,7 +117,11 @@ def _start_block(machine: Machine) -> None:
     block = atomically("add", machine.queue, as_value(1))
     with when(block >= machine.block_count):
         leave(Status.FINISHED)
-    machine.block, machine.block_epoch = block, machine.epoch
+    with when((machine.now >> 31 != 0) & (machine.checks != 0)):  # A stamp's time has 32 bits.
+        machine.now = machine.epoch = machine.last_epoch = 1
+        fill(machine.cells, 0, (machine.lds_bytes >> machine.cell_shift) * Cell.dtype.itemsize)
+    machine.block, machine.block_epoch, machine.pool = block, machine.epoch, 0
+    machine.vain_polls = 0
     machine.block_x, rest = block % machine.grid_x, block // machine.grid_x
     machine.block_y, machine.block_z = rest % machine.grid_y, rest // machine.grid_y
     fill(machine.lds, LDS_POISON, machine.lds_bytes)
@@ -107,6 +130,8 @@ def _start_block(machine: Machine) -> None:
         wave.status, wave.step = Status.RUNNABLE, machine.first_step
         wave.live = words(wave.waiting)[0] = wave.present
         wave.awaited = wave.published = wave.committed
+        wave.passed = wave.polls = wave.kept_poll = 0
+        orders.forget(wave)
 
 
 def enter_block(wave: Wave, block: Value, body: Value, skip: Value) -> Value:
@@ -134,11 +159,15 @@ def retire_lanes(wave: Wave) -> None:
     wave.live &= ~wave.active
 
 
-def close_loop(wave: Wave, head: Value, again: Value, onward: Value) -> Value:
-    return select(words(wave.waiting)[head] != 0, again, onward)
+def close_loop(wave: Wave, head: Value, depth: Value, again: Value, onward: Value) -> Value:
+    """The loops inside this one have ended, so its count is the highest part of `passes`."""
+    repeats, one = words(wave.waiting)[head] != 0, 1 << depth * PASS_BITS % 64
+    wave.passes = select(repeats, wave.passes + one & (one << PASS_BITS) - 1, wave.passes & one - 1)
+    return select(repeats, again, onward)
 
 
 def finish(wave: Wave) -> None:
+    wave.is_full = 0
     wave.stop(Status.FINISHED)
 
 
@@ -146,21 +175,23 @@ def ballot(wave: Wave, flags: Row) -> Value:
     return wave.lanes_where(lambda chunk: flags.raw(chunk) != 0)
 
 
-def _barrier(wave: Wave, event: Value, tally: Row, aligned: Value, resume_at: Value) -> None:
+def _barrier(
+    wave: Wave, event: Value, tally: Row, aligned: Value, full: Value, resume_at: Value
+) -> None:
     with when(wave.machine.checks != 0):
         wave.fail_if_any(wave.live & ~wave.active, Fault.LANES_MISS_BARRIER, event)
     wave.counter(event).executions += 1
     arrivals, block = Arrivals(tally.address), wave.machine.block
     arrivals.count, arrivals.block = select(arrivals.block == block, arrivals.count, 0) + 1, block
-    wave.event, wave.is_aligned = event, aligned
+    wave.event, wave.is_aligned, wave.is_full = event, aligned, full
     wave.stop(Status.AT_BARRIER, resume_at)
 
 
-def barrier(program: Program, *, aligned: bool) -> None:
+def barrier(program: Program, *, aligned: bool, full: bool) -> None:
     """The event's detail is the register that holds each wave's `Arrivals`."""
     tally = program.pin(1)
     event = program.event(Kind.BARRIER, "barrier", tally)
-    program.run(_barrier, event, tally, int(aligned), NEXT_STEP)
+    program.run(_barrier, event, tally, int(aligned), int(full), NEXT_STEP)
 
 
 def _all_lanes(wave: Wave, event: Value, lanes: Value) -> None:

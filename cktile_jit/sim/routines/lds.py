@@ -23,7 +23,7 @@ from cktile_jit.sim.native import (
     when,
 )
 from cktile_jit.sim.program import Kind, Program, Register
-from cktile_jit.sim.routines import races
+from cktile_jit.sim.routines import polls, races
 from cktile_jit.sim.routines.memory import Access, Mode, idle_address
 from cktile_jit.sim.state import IDLE, Fault, Row, Wave, words
 
@@ -73,6 +73,7 @@ def accessing(
     yield addresses
     if program.checks:
         races.check(program, kept, event, access)
+    polls.watch(program, addresses, access, in_lds=True)
 
 
 def _confine(

@@ -1,6 +1,6 @@
 """Loads, stores and atomics, given each lane's host address.
 
-Those addresses come from `lds.accessing` or `arrays.locate`, which confine and check them, and
+Those addresses come from `lds.accessing` or `arrays.accessing`, which confine and check them, and
 point idle lanes somewhere harmless. So loads and stores need no mask.
 """
 
@@ -15,11 +15,13 @@ from cktile_jit.sim.families import family_of
 from cktile_jit.sim.ir import bits_of, register_bytes
 from cktile_jit.sim.native import (
     Value,
+    Variable,
     compare_and_swap,
     load,
     replace_atomically,
     select,
     set_bits,
+    span,
     store,
 )
 from cktile_jit.sim.program import Program, Register
@@ -29,6 +31,8 @@ from cktile_jit.sim.state import Row, Wave
 
 #: The most that one lane's access may move, which is the room that idle lanes are given.
 MAX_BYTES = 4096
+#: An odd multiplier that spreads each bit of a word over the higher ones.
+MIXER = 0x1E3779B97F4A7C15
 
 
 class Mode(Enum):
@@ -37,6 +41,8 @@ class Mode(Enum):
     ATOMIC = "atomic"
     #: A write by a load straight to LDS, which lands some time before it is waited for.
     COPY = "copy"
+    #: What the checks of global memory take a `coherent` read for.
+    POLL = "poll"
 
 
 class Access(NamedTuple):
@@ -45,6 +51,17 @@ class Access(NamedTuple):
     mode: Mode
     nbytes: int
     alignment: int
+    #: Whether it goes past the caches, as one that sets or polls a flag must.
+    coherent: bool = False
+
+    @property
+    def kind(self) -> Mode:
+        return Mode.POLL if self.coherent and self.mode is Mode.READ else self.mode
+
+    @property
+    def word(self) -> int:
+        """The most bytes, up to 8, that divide it."""
+        return min(8, self.nbytes & -self.nbytes)
 
     @property
     def grain(self) -> int:
@@ -64,6 +81,20 @@ def _gather(wave: Wave, result: Row, addresses: Row, offset: Value) -> None:
 def _scatter(wave: Wave, value: Row, addresses: Row, offset: Value) -> None:
     for lane in wave.lanes():
         store(addresses[lane] + offset, value.raw(lane))
+
+
+def digest_at(address: Value, nbytes: Value, size: int) -> Value:
+    """A hash of those bytes, read `size` at a time."""
+    mixed = Variable(0)
+    for offset in span(0, nbytes, size):
+        mixed.value = (mixed.value ^ mixed.value >> 32) * MIXER
+        mixed.value += load(f"i{8 * size}", address + offset).resized(64)
+    return mixed.value
+
+
+def digest(wave: Wave, result: Row, addresses: Row, nbytes: Value, *, size: int) -> None:
+    for lane in set_bits(wave.active):
+        result[lane] = digest_at(addresses[lane], nbytes, size)
 
 
 def gather(program: Program, addresses: Register, nbytes: int, offset: int) -> Register:

@@ -1,7 +1,8 @@
 """Races, uninitialised reads and early reads in LDS, found from each cell's history.
 
 Two accesses race if different waves make them in one epoch and one of them writes, unless both are
-atomics, or both are one instruction storing the same bytes, as replicas do.
+atomics, both are one instruction storing the same bytes, as replicas do, or a release and an
+acquire lie between them.
 
 Lanes in lockstep never race with each other. On NVIDIA GPUs, a read and a write by two lanes of a
 wave race unless those lanes meet at a `bar.warp.sync` in between.
@@ -9,19 +10,21 @@ wave race unless those lanes meet at a `bar.warp.sync` in between.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 from cktile_jit.sim.native import Array, Value, Variable, load, select, set_bits, span, when
 from cktile_jit.sim.program import Program, Register
+from cktile_jit.sim.routines import orders
 from cktile_jit.sim.routines.memory import Access, Mode
 from cktile_jit.sim.state import (
-    EPOCH_SHIFT,
-    EVENT_SHIFT,
     IDLE,
-    WAVE_SHIFT,
+    TIME_SHIFT,
     Cell,
     Fault,
     Report,
     Row,
     Wave,
+    wave_of,
 )
 
 #: A cell's `manner` is the event that wrote it, or one of these.
@@ -35,12 +38,13 @@ def check(program: Program, offsets: Register, event: int, access: Access) -> No
     program.cell_bytes = min(program.cell_bytes, access.grain)
     allocation = _ANY_ALLOCATION if program.site.allocation is None else program.site.allocation
     by_lane = program.lanes_apart or ()
-    program.run(_check, offsets, event, allocation, access.nbytes, *by_lane, mode=access.mode)
+    operands = offsets, event, allocation, access.nbytes, *by_lane
+    program.run(_check, *operands, mode=access.mode, ordered=program.has_orders)
 
 
 def meet(wave: Wave, meetings: Row, masks: Row) -> None:
     """Each active lane meets those of its mask."""
-    wave.clock += 1
+    wave.clock = wave.machine.now = wave.machine.now + 1
     for lane in set_bits(wave.active):
         met = Row(meetings.address + lane * meetings.nbytes, 4)
         for chunk in wave.chunks():
@@ -61,8 +65,10 @@ def _check(
     awaited: Row | None = None,
     *,
     mode: Mode,
+    ordered: bool,
 ) -> None:
-    visit = _Visit(wave, event, allocation)
+    visit = _Visit(wave, event, allocation, ordered=ordered)
+    publisher = orders.Publisher(wave.machine, wave.for_block)
     for lane in set_bits(accessing_lanes(wave, offsets)):
         offset = offsets[lane]
         for index in span(offset >> visit.cell_shift, offset + nbytes >> visit.cell_shift):
@@ -72,6 +78,13 @@ def _check(
                 visit.read()
             else:
                 visit.write(mode)
+            if ordered and mode is Mode.ATOMIC:
+                wave.found_in_lds = orders.join(
+                    wave.machine, wave.found_in_lds, visit.cell.releases
+                )
+                visit.cell.releases = publisher.added_to(visit.cell.releases)
+            elif ordered and mode is not Mode.READ:
+                visit.cell.releases = 0
             if meetings:
                 visit.check_lanes(Array(meetings.address + lane * meetings.nbytes, 32), mode)
 
@@ -79,15 +92,15 @@ def _check(
 class _Visit:
     """One instruction of one wave, at the cell that one of its lanes is touching."""
 
-    def __init__(self, wave: Wave, event: Value, allocation: Value) -> None:
+    def __init__(self, wave: Wave, event: Value, allocation: Value, *, ordered: bool) -> None:
         machine = wave.machine
         self.wave, self.event, self.allocation = wave, event, allocation
         self.cells, self.cell_shift, self.lds = machine.cells, machine.cell_shift, machine.lds
-        self.wave_bit = 1 << wave.index
+        self.index, self.wave_bit, self.ordered = wave.index, 1 << wave.index, ordered
         #: Stamps from these on belong to this epoch, and to this block.
-        self.epoch = machine.epoch << EPOCH_SHIFT
-        self.block = machine.block_epoch << EPOCH_SHIFT
-        self.first_stamp = self.epoch | wave.index << WAVE_SHIFT | event << EVENT_SHIFT
+        self.epoch = machine.epoch << TIME_SHIFT
+        self.block = machine.block_epoch << TIME_SHIFT
+        self.first_stamp = wave.stamp(event)
 
     def move_to(self, index: Value, lane: Value) -> None:
         self.cell, self.offset = Cell(self.cells, index), index << self.cell_shift
@@ -103,7 +116,8 @@ class _Visit:
             )
             with when(~own_copy.value):
                 self._forbid_rival(cell.writer, cell.other_writer, Fault.READ_AFTER_WRITE)
-        with when(~own_copy.value):
+        # After a release, though, another wave may write in the same epoch.
+        with nullcontext() if self.ordered else when(~own_copy.value):
             cell.other_reader = self._rival(cell.reader, cell.other_reader)
             cell.reader = self.stamp
         self.check_initialised()
@@ -117,27 +131,29 @@ class _Visit:
             alike &= cell.value == value
         with when(~alike):
             self._forbid_rival(cell.writer, cell.other_writer, Fault.WRITE_AFTER_WRITE)
-        self._forbid_rival(cell.reader, cell.other_reader, Fault.WRITE_AFTER_READ)
+        may_follow = self.ordered and mode is not Mode.ATOMIC
+        with when(~(recent & alike & ~self._is_own(cell.writer))) if may_follow else nullcontext():
+            self._forbid_rival(cell.reader, cell.other_reader, Fault.WRITE_AFTER_READ)
         if mode is Mode.ATOMIC:
             self.check_initialised()
-        cell.manner = select(recent & ~alike, _VARIOUSLY, manner)
-        cell.writing_waves = select(recent, cell.writing_waves, 0) | self.wave_bit
+        cell.manner = select(self._is_own(cell.writer) & ~alike, _VARIOUSLY, manner)
+        cell.writing_waves = select(recent & alike, cell.writing_waves, 0) | self.wave_bit
         cell.other_writer = self._rival(cell.writer, cell.other_writer)
+        if may_follow:  # A store stands for the writes that it is ordered after.
+            cell.other_writer = select(alike, cell.other_writer, 0)
         cell.writer, cell.value, cell.allocation = self.stamp, value, self.allocation
         cell.group = self.wave.committed + 1 if mode is Mode.COPY else 0
 
     def check_lanes(self, met: Array, mode: Mode) -> None:
         def is_unordered(stamp: Value, clock: Value) -> Value:
             lane = stamp % self.wave.size
-            own_wave = stamp >> WAVE_SHIFT == self.first_stamp >> WAVE_SHIFT
-            return own_wave & (lane != self.lane) & (met[lane] <= clock)
+            return self._is_own(stamp) & (lane != self.lane) & (met[lane] <= clock)
 
         cell, clock = self.cell, self.wave.clock
         if mode is Mode.READ:
             with when(is_unordered(cell.writer, cell.written_at)):
                 self._fail(Fault.LANES_RACE, cell.writer)
-            same_wave = cell.early_reader >> WAVE_SHIFT == self.stamp >> WAVE_SHIFT
-            at_once = same_wave & (cell.read_at == clock)
+            at_once = self._is_own(cell.early_reader) & (cell.read_at == clock)
             with when(at_once):
                 cell.early_lanes |= 1 << self.lane
             with when(~at_once & ~is_unordered(cell.early_reader, cell.read_at)):
@@ -166,13 +182,17 @@ class _Visit:
         """What a load straight to LDS brings may not be touched until it is known to be there."""
         cell = self.cell
         with when(cell.group != 0), when(cell.writer >= self.block):
-            issuer = self.wave.machine.wave(cell.writer % (1 << EPOCH_SHIFT) >> WAVE_SHIFT)
+            issuer = self.wave.machine.wave(wave_of(cell.writer))
             landed = select(issuer.index == self.wave.index, issuer.awaited, issuer.published)
             missed = Value("i1", "false")
             if by_lane:
                 theirs = Array(by_lane.address - self.wave.address + issuer.address, 32)
                 missed = cell.group > theirs[cell.writer % issuer.size]
-            early = (cell.group > landed) | missed
+            unseen = Variable(cell.group > landed)
+            if self.ordered:
+                with when(unseen.value):
+                    unseen.value = ~orders.follows_copy(self.wave, issuer.index, cell.group)
+            early = unseen.value | missed
             if overwrites:  # Replicas are for `write` to judge.
                 early &= (cell.writer < self.epoch) | (cell.manner != self.event)
             with when(early):
@@ -181,14 +201,33 @@ class _Visit:
                     select(awaited, Fault.COPY_NOT_PUBLISHED, Fault.COPY_NOT_AWAITED), cell.writer
                 )
 
+    def _is_own(self, stamp: Value) -> Value:
+        """Whether it is this wave's, in this epoch."""
+        return (wave_of(stamp) == self.index) & (stamp >= self.epoch)
+
     def _rival(self, last: Value, other: Value) -> Value:
-        """The latest access that is not this wave's in this epoch."""
-        return select(last >> WAVE_SHIFT == self.first_stamp >> WAVE_SHIFT, other, last)
+        """The latest access that is not this wave's."""
+        return select(wave_of(last) == self.index, other, last)
 
     def _forbid_rival(self, last: Value, other: Value, fault: Fault) -> None:
-        rival = self._rival(last, other)
-        with when(rival >= self.epoch):
-            self._fail(fault, rival)
+        if not self.ordered:
+            rival = self._rival(last, other)
+            with when(rival >= self.epoch):
+                self._fail(fault, rival)
+            return
+        for index in span(0, 2):
+            rival = select(index == 0, last, other)
+            is_rival = (rival >= self.epoch) & (wave_of(rival) != self.index)
+            with when(is_rival), when(~self._has_acquired(rival, fault)):
+                self._fail(fault, rival)
+
+    def _has_acquired(self, rival: Value, fault: Fault) -> Value:
+        wave, block, other = self.wave, self.wave.machine.block, wave_of(rival)
+        acquired = Variable(orders.follows(wave, block, other, rival >> TIME_SHIFT))
+        if fault is not Fault.WRITE_AFTER_READ:
+            with when(~acquired.value):
+                acquired.value = orders.follows_update(wave, self.cell.releases, block, other)
+        return acquired.value
 
     def _fail(self, fault: Value | Fault, other: Value) -> None:
         self.wave.fail(fault, self.event, self.lane, self.offset, other)

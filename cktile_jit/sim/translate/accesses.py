@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from contextlib import AbstractContextManager
 
 from cktile_jit.sim import ir
@@ -12,11 +11,8 @@ from cktile_jit.sim.program import Register
 from cktile_jit.sim.routines import control, memory
 from cktile_jit.sim.routines.arithmetic import compute, resize
 from cktile_jit.sim.routines.memory import Access, Mode
+from cktile_jit.sim.translate.fences import ORDERING, in_order
 from cktile_jit.sim.translate.reader import Reader, opcode
-
-_ORDERING = re.compile(
-    r"(?: syncscope\(\S+\))?(?: (?:unordered|monotonic|acquire|release|acq_rel|seq_cst))+$"
-)
 
 
 @opcode("alloca")
@@ -57,7 +53,7 @@ def _getelementptr(reader: Reader, text: str) -> list[Register]:
 
 
 def _accessing(
-    reader: Reader, pointer: str, type_: str, mode: Mode, alignment: str
+    reader: Reader, pointer: str, type_: str, mode: Mode, alignment: str, coherent: bool = False
 ) -> AbstractContextManager[Register]:
     inside, layout = scalars(type_), ir.memory_layout(type_)
     nbytes = layout.scalar_offsets[-1] + register_bytes(inside[-1])
@@ -66,35 +62,49 @@ def _accessing(
     if packed or odd or nbytes > (8 if mode is Mode.ATOMIC else memory.MAX_BYTES):
         raise reader.unsupported(f"an access to memory of type {type_}")
     aligned = nbytes if mode is Mode.ATOMIC else int(alignment.removeprefix("align "))
-    place = reader.typed(_ORDERING.sub("", pointer))
-    return through_pointer(reader.program, place, Access(mode, nbytes, aligned))
+    place = reader.typed(ORDERING.sub("", pointer))
+    return through_pointer(reader.program, place, Access(mode, nbytes, aligned, coherent))
 
 
 @opcode("load")
-def _load(reader: Reader, text: str, mode: Mode = Mode.READ) -> list[Register]:
+def _load(
+    reader: Reader, text: str, mode: Mode = Mode.READ, coherent: bool = False
+) -> list[Register]:
     type_, pointer, alignment = split(text)
     places = zip(scalars(type_), ir.memory_layout(type_).scalar_offsets, strict=True)
-    with _accessing(reader, pointer, type_, mode, alignment) as addresses:
+    with _accessing(reader, pointer, type_, mode, alignment, coherent) as addresses:
         return [memory.load_scalar(reader.program, addresses, *place) for place in places]
 
 
 @opcode("store")
-def _store(reader: Reader, text: str, mode: Mode = Mode.WRITE) -> None:
+def _store(reader: Reader, text: str, mode: Mode = Mode.WRITE, coherent: bool = False) -> None:
     value, pointer, alignment = split(text)
     type_, registers = reader.typed(value)
-    with _accessing(reader, pointer, type_, mode, alignment) as addresses:
+    with _accessing(reader, pointer, type_, mode, alignment, coherent) as addresses:
         for pair in zip(registers, ir.memory_layout(type_).scalar_offsets, strict=True):
             memory.scatter(reader.program, addresses, *pair)
 
 
+@opcode("load volatile")
+def _load_volatile(reader: Reader, text: str) -> list[Register]:
+    return _load(reader, text, coherent=True)
+
+
+@opcode("store volatile")
+def _store_volatile(reader: Reader, text: str) -> None:
+    _store(reader, text, coherent=True)
+
+
 @opcode("load atomic")
 def _load_atomic(reader: Reader, text: str) -> list[Register]:
-    return _load(reader, text, Mode.ATOMIC if LDS_POINTER in text else Mode.READ)
+    with in_order(reader, text):
+        return _load(reader, text, Mode.ATOMIC if LDS_POINTER in text else Mode.READ, coherent=True)
 
 
 @opcode("store atomic")
 def _store_atomic(reader: Reader, text: str) -> None:
-    _store(reader, text, Mode.ATOMIC)
+    with in_order(reader, text):
+        _store(reader, text, Mode.ATOMIC)
 
 
 @opcode("atomicrmw")
@@ -103,8 +113,11 @@ def _atomicrmw(reader: Reader, text: str) -> list[Register]:
     pointer, value, alignment = split(rest)
     if kind not in memory.UPDATES:
         raise reader.unsupported(f"`atomicrmw {kind}`")
-    type_, operands = reader.typed(_ORDERING.sub("", value))
-    with _accessing(reader, pointer, type_, Mode.ATOMIC, alignment) as addresses:
+    type_, operands = reader.typed(ORDERING.sub("", value))
+    with (
+        in_order(reader, text),
+        _accessing(reader, pointer, type_, Mode.ATOMIC, alignment) as addresses,
+    ):
         in_lds = LDS_POINTER in pointer
         return memory.update(reader.program, addresses, kind, scalars(type_)[0], operands, in_lds)
 
@@ -113,12 +126,10 @@ def _atomicrmw(reader: Reader, text: str) -> list[Register]:
 def _cmpxchg(reader: Reader, text: str) -> list[Register]:
     pointer, old, new, alignment = split(text)
     type_, (expected,) = reader.typed(old)
-    operands = expected, *reader.typed(_ORDERING.sub("", new)).registers
-    with _accessing(reader, pointer, type_, Mode.ATOMIC, alignment) as addresses:
+    operands = expected, *reader.typed(ORDERING.sub("", new)).registers
+    with (
+        in_order(reader, text),
+        _accessing(reader, pointer, type_, Mode.ATOMIC, alignment) as addresses,
+    ):
         sizes = (expected.nbytes, 1)
         return list(reader.program.produce(memory.compare_exchange, sizes, addresses, *operands))
-
-
-@opcode("fence")
-def _fence(reader: Reader, text: str) -> None:
-    """A block's steps run in order, and between blocks only atomics communicate."""

@@ -7,12 +7,12 @@ import re
 from cktile_jit.module import Site
 from cktile_jit.sim import models
 from cktile_jit.sim.flow import exits_first, order_blocks
-from cktile_jit.sim.ir import Instruction, register_bytes, scalars, split, take_type
-from cktile_jit.sim.models.launch import BARRIER
+from cktile_jit.sim.ir import register_bytes, scalars, split, take_type
 from cktile_jit.sim.models.registry import Call
 from cktile_jit.sim.program import NEXT_STEP, Kind, Label, Register, move
 from cktile_jit.sim.routines import control
 from cktile_jit.sim.routines.arithmetic import compute
+from cktile_jit.sim.translate.fences import is_barrier
 from cktile_jit.sim.translate.reader import ATTRIBUTES, Reader, opcode
 
 _CALL = re.compile(r'(.*?) (?:@([^\s(]+)|asm [\w ]*("\d+"), "\d+")\((.*)\)[^)]*')
@@ -24,7 +24,7 @@ def translate_blocks(reader: Reader) -> None:
     successors = {
         label: re.findall(r"label (%[^\s,]+)", block[-1].text) for label, block in blocks.items()
     }
-    barriers = [label for label, block in blocks.items() if any(map(_is_barrier, block))]
+    barriers = [label for label, block in blocks.items() if any(map(is_barrier, block))]
     order, program.loops = order_blocks(exits_first(successors, barriers))
     reader.positions = {label: position for position, label in enumerate(order)}
     sites = dict(enumerate(program.staged.sites))
@@ -42,12 +42,11 @@ def translate_blocks(reader: Reader) -> None:
         program.mark(end)
         for loop in program.loops:
             if loop.end == position:
-                program.run(control.close_loop, loop.head, Label(loop.head), NEXT_STEP)
+                latch = next(each for each in order[::-1] if order[loop.head] in successors[each])
+                program.loop_sites[loop] = sites.get(blocks[latch][-1].site, _NO_SITE)
+                depth = program.loops_round(loop.head).index(loop)
+                program.run(control.close_loop, loop.head, depth, Label(loop.head), NEXT_STEP)
     program.run(control.finish)
-
-
-def _is_barrier(instruction: Instruction) -> bool:
-    return instruction.opcode == "call" and re.search(BARRIER, instruction.text) is not None
 
 
 @opcode("call")
