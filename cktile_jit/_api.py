@@ -101,6 +101,7 @@ from cktile_jit.tile.atomics import atomic_min as atomic_min
 from cktile_jit.tile.convert import convert_tile as convert_tile
 from cktile_jit.tile.lanes import shuffle as shuffle
 from cktile_jit.tile.lanes import shuffle_xor as shuffle_xor
+from cktile_jit.tile.lanes import wave_any as wave_any
 from cktile_jit.tile.lds import make_lds_view as make_lds_view
 from cktile_jit.tile.lds import release_lds as release_lds
 from cktile_jit.tile.lds_copy import async_load_commit as async_load_commit
@@ -151,6 +152,7 @@ from cktile_jit.tile.scalars import load_scalar as load_scalar
 from cktile_jit.tile.scalars import store_scalar as store_scalar
 from cktile_jit.tile.schedule import sched_barrier as sched_barrier
 from cktile_jit.tile.schedule import sched_group_barrier as sched_group_barrier
+from cktile_jit.tile.schedule import sched_pin as sched_pin
 from cktile_jit.tile.schedule import set_wave_priority as set_wave_priority
 from cktile_jit.tile.schedule import set_waves_per_eu as set_waves_per_eu
 from cktile_jit.tile.sweep import sweep_tile as sweep_tile

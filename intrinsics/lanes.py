@@ -82,6 +82,22 @@ ballot = instruction(
     "ballot", types.int32(types.int32, types.boolean), {"independent_lanes": _vote}
 )
 
+
+def _any_on_amd(builder: ir.IRBuilder, target: Target, flag: ir.Value) -> ir.Value:
+    kind = ir.IntType(target.wave_size)
+    flags = llvm.call(builder, f"llvm.amdgcn.ballot.{kind}", kind, flag)
+    return builder.icmp_unsigned("!=", flags, kind(0))
+
+
+def _any_on_nvidia(builder: ir.IRBuilder, target: Target, flag: ir.Value) -> ir.Value:
+    return builder.icmp_unsigned("!=", _vote(builder, target, I32(-1), flag), I32(0))
+
+
+#: Whether any lane's flag is set. They must all run it.
+wave_any = instruction(
+    "wave_any", types.boolean(types.boolean), {"amdgcn": _any_on_amd, "ptx": _any_on_nvidia}
+)
+
 lane_id = instruction("lane_id", types.int32(), {"amdgcn": _mbcnt, "ptx": _laneid})
 
 #: `permute(value, lane)` is the `value` of that lane, counted modulo the wave size.

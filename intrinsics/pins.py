@@ -13,6 +13,7 @@ from cktile_jit.module import NOTE
 
 #: It stays in its block, but does not keep loads and stores from being optimised.
 _IMMOVABLE = "convergent nomerge nounwind willreturn memory(inaccessiblemem: readwrite)"
+_USE = f'call void asm sideeffect "", "v"(%s) nofree {_IMMOVABLE}'
 _ANCHOR = f'call void asm sideeffect "", "v"(%s) {_IMMOVABLE}'
 
 
@@ -44,6 +45,11 @@ def anchored(builder: ir.IRBuilder, result: ir.Value) -> ir.Value:
         word = builder.extract_element(word, I32(0))
     llvm.verbatim(builder, VOID, _ANCHOR, word)
     return result
+
+
+def needed(builder: ir.IRBuilder, value: ir.Value) -> None:
+    """Use whole registers here, so that they are computed by now."""
+    llvm.verbatim(builder, VOID, _USE, value)
 
 
 def is_anchor(instruction: ir.Instruction) -> bool:

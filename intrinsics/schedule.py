@@ -9,10 +9,13 @@ from numbers import Integral
 from llvmlite import ir
 from numba import types
 
+from cktile_jit.dtypes import int32
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.llvm import I16, I32, VOID
+from cktile_jit.intrinsics.pins import needed
+from cktile_jit.intrinsics.types import register_type
 from cktile_jit.targets import Target
 
 
@@ -65,6 +68,17 @@ def sched_group_barrier(classes: int, size: int, sync_id: int = 0) -> Intrinsic:
     size = _checked("a scheduling group's size", size, 1, 2**31 - 1)
     sync_id = _checked("a scheduling group's sync_id", sync_id, 0, 2**31 - 1)
     return _hint("sched.group.barrier", _mask(classes), I32(size), I32(sync_id))
+
+
+@cache
+def sched_pin(words: int = 1) -> Intrinsic:
+    """`pin(value)` needs that many int32 here, in neighbouring registers. It is no instruction."""
+
+    def emit(builder: ir.IRBuilder, target: Target, value: ir.Value) -> None:
+        if "amdgcn" in target.features:
+            needed(builder, value)
+
+    return instruction("sched_pin", types.none(register_type(int32, words)), emit)
 
 
 @cache

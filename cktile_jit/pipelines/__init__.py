@@ -1,12 +1,28 @@
 """The main loops of the ready kernels, and the parts that they are made of."""
 
+from cktile_jit.pipelines.attention import AttentionPipeline, copied_width
+from cktile_jit.pipelines.attention_tables import (
+    FEW_QUERIES,
+    HEAD_STEP,
+    MAX_HEAD,
+    AttentionTile,
+    attention_tiles,
+)
 from cktile_jit.pipelines.callbacks import asks_for
 from cktile_jit.pipelines.epilogue import store_shuffled
 from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
 from cktile_jit.pipelines.outlines import gemm_outline
 from cktile_jit.pipelines.products import PlainProduct, accumulator_for, instructions_for
-from cktile_jit.pipelines.routes import Route, choose_route, straight_route
+from cktile_jit.pipelines.routes import (
+    Route,
+    choose_route,
+    panelled_route,
+    route_by_runs,
+    straight_route,
+)
+from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights
+from cktile_jit.pipelines.split_softmax import SplitSoftmax
 from cktile_jit.pipelines.streams import (
     Stream,
     can_go_straight,
@@ -23,30 +39,39 @@ from cktile_jit.pipelines.tables import (
     for_target,
     nearest_tile,
 )
-from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave
+from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave, weave
 from cktile_jit.pipelines.walks import Walk, count_steps
 
 __all__ = [
     "FAMILIES",
+    "FEW_QUERIES",
+    "HEAD_STEP",
+    "MAX_HEAD",
     "OPERAND_TYPES",
     "PLAIN_TILES",
     "VECTOR_BYTES",
+    "AttentionPipeline",
+    "AttentionTile",
     "GemmPipeline",
     "GemmTile",
+    "OnlineSoftmax",
     "PingPong",
     "PlainProduct",
     "Room",
     "Route",
+    "SplitSoftmax",
     "Stream",
     "Walk",
     "accumulator_for",
     "asks_for",
+    "attention_tiles",
     "block_by_chiplet",
     "can_go_straight",
     "check_schedule",
     "check_types",
     "choose_route",
     "close_streams",
+    "copied_width",
     "count_steps",
     "end_cluster",
     "for_target",
@@ -55,9 +80,13 @@ __all__ = [
     "interleave",
     "lies_along_k",
     "nearest_tile",
+    "panelled_route",
     "place_tile",
+    "rounded_weights",
+    "route_by_runs",
     "share_lds",
     "store_shuffled",
     "straight_route",
     "unravel",
+    "weave",
 ]

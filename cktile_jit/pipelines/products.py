@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -36,6 +36,9 @@ class PlainProduct:
             column, row = a[:, k][:, None], b[:, k][None, :]
             c = column * row + c if c.dtype.kind == "i" else ck.fma(column, row, c)
         return c
+
+    def in_steps(self, a: Any, b: Any, c: Any) -> Iterator[Any]:
+        yield self(a, b, c)
 
 
 class Instructions(NamedTuple):

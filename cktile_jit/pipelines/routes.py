@@ -53,6 +53,58 @@ def straight_route(lengths: Sequence[int], dtype: Any, waves: int, pad: int = 0)
     return Route(distribution, ck.make_swizzled_descriptor(lengths, dtype))
 
 
+def panelled_route(lengths: Sequence[int], dtype: Any, waves: int) -> Route:
+    """Rows stay rows, in swizzled panels that are a cache line wide.
+
+    The swizzle of a wider row would reach more bits of k, each of which doubles the addresses.
+    """
+    rows, depth = lengths
+    width = min(depth, _LDS_LINE_BYTES // dtype.itemsize)
+    panels = ck.make_swizzled_descriptor((depth // width, rows, width), dtype)
+    transforms = (
+        ck.make_pass_through_transform(rows),
+        ck.make_merge_transform((depth // width, width)),
+    )
+    layout = ck.transform_tensor_descriptor(panels, transforms, [1, (0, 2)], [0, 1])
+    return Route(ck.coalesced_distribution(lengths, dtype, waves), layout)
+
+
+def route_by_runs(lengths: Sequence[int], dtype: Any, waves: int, run: int) -> Route:
+    """Another route that transposes in registers, for a product whose lanes hold `run` of k.
+
+    A lane loads `vector` rows for each k of a run, and writes one run for each row. LDS holds the
+    runs of neighbouring rows side by side, as a matrix operand reads them:
+
+        line 0    r0  r1  r2  r3 | r4  r5  r6  r7     lanes 0 and 1 wrote these, with vector=4
+        line 1    r9  r8  r11 r10| r13 r12 r15 r14    lanes 2 and 3
+
+    Each line has another order, or the lanes' first rows would all meet in the same banks.
+    """
+    rows, depth = lengths
+    groups, slots = depth // run, _LDS_LINE_BYTES // (run * dtype.itemsize)
+    per_group = waves * ck.get_warp_size() // groups
+    across = min(per_group, rows)
+    vector = math.gcd(rows // across, 8)
+    lanes = ck.named_distribution(
+        hs=(
+            {"group": groups, "run": run},
+            {"repeat": rows // (across * vector), "across": across, "vector": vector},
+        ),
+        rs={"spare": per_group // across},
+        ps=[("spare", "group", "across")],
+        ys=("repeat", "run", "vector"),
+    )
+    lines = rows // slots
+    memory = ck.make_swizzled_descriptor((groups, lines, slots * run), vector=run, period=vector)
+    kept = [ck.make_pass_through_transform(length) for length in (groups, lines)]
+    split = ck.transform_tensor_descriptor(
+        memory, [*kept, ck.make_unmerge_transform((slots, run))], [0, 1, 2], [0, 1, (2, 3)]
+    )
+    merges = [ck.make_merge_transform(pair) for pair in ((groups, run), (lines, slots))]
+    layout = ck.transform_tensor_descriptor(split, merges, [(0, 3), (1, 2)], [1, 0])
+    return Route(lanes.permuted((1, 0)), layout)
+
+
 def _for_transposing(
     lengths: tuple[int, int], dtype: Any, read: TransposingRead
 ) -> ck.TensorDescriptor:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, islice
+from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.layout.arguments import as_int
@@ -71,18 +73,36 @@ class PingPong:
             ck.sched_barrier()
 
 
-def interleave(products: int, others: Sequence[ck.InstructionClass], spare: int = 0) -> None:
-    """Order the instructions since the last `sched_barrier`, by kind.
+def interleave(products: int, *others: Sequence[ck.InstructionClass], spare: int = 0) -> None:
+    """Order the instructions since the last `sched_barrier` by their kinds, and end with another.
 
-    `others` lists instructions in the order that they should have. They are spread evenly between
-    `products` matrix instructions, but for the last `spare`, during which they can finish.
+    Each of `others` lists instructions in the order that they should have. It is spread evenly
+    between `products` matrix instructions, but for the last `spare`, during which it can finish.
     """
     gaps = max(as_int(products, "products", 1) - as_int(spare, "spare", 0), 1)
     for gap in range(gaps):
         ck.sched_group_barrier(ck.InstructionClass.MMA, 1)
-        start, end = (ck.ceil_div(edge * len(others), gaps) for edge in (gap, gap + 1))
-        for kind, run in groupby(others[start:end]):
-            ck.sched_group_barrier(kind, len(list(run)))
+        for kinds in others:
+            start, end = (ck.ceil_div(edge * len(kinds), gaps) for edge in (gap, gap + 1))
+            for kind, run in groupby(kinds[start:end]):
+                ck.sched_group_barrier(kind, len(list(run)))
     if products > gaps:
         ck.sched_group_barrier(ck.InstructionClass.MMA, products - gaps)
     ck.sched_barrier()
+
+
+def weave(products: Iterable[Any], work: Iterable[Sequence[Any]], share: float) -> Any:
+    """Run two generators in turn, and hold the machine code to that order. Gives the last product.
+
+    `products` yields after each matrix instruction, as `WaveWiseMma.in_steps` does. `work` yields
+    what each of its pieces has computed, and `share` of them follow each product. For arithmetic
+    this is surer than `interleave`, whose groups LLVM fills with little regard for dependences.
+    """
+    pieces, result = iter(work), None
+    for done, result in enumerate(products):  # noqa: B007
+        ck.sched_barrier()
+        count = math.ceil((done + 1) * share) - math.ceil(done * share)
+        ck.sched_pin(*(value for piece in islice(pieces, count) for value in piece))
+        ck.sched_barrier()
+    ck.sched_pin(*(value for piece in pieces for value in piece))
+    return result

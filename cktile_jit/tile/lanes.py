@@ -7,9 +7,10 @@ from typing import Any
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import bit_width, int32, register_bits
+from cktile_jit.dtypes import bit_width, bool_, int32, register_bits
 from cktile_jit.emit.registers import Pack, Registers, bitcast
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.emit.values import Scalar, Vector, as_scalar, call, convert, in_registers
 from cktile_jit.intrinsics import lanes
 from cktile_jit.intrinsics.types import llvm_type
@@ -26,6 +27,11 @@ def shuffle(value: Any, lane: Any) -> Any:
     """The `value` of another lane, which each lane may choose for itself. All must take part."""
     source = convert(lane, int32)
     return _by_words(value, lambda word: call(lanes.permute, word, source))
+
+
+def wave_any(condition: Any) -> Any:
+    """Whether the condition holds in any lane of the wave. All of them must take part."""
+    return call(lanes.wave_any, convert(condition, bool_)).but(uniform=Uniform.IN_WAVE)
 
 
 def _by_words(value: Any, move: Callable[[Scalar], Scalar]) -> Pack:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
@@ -207,6 +207,23 @@ class WaveWiseMma:
 
     def exec(self, a: Any, b: Any, c: Any, *, a_scale: Any = None, b_scale: Any = None) -> Any:
         """`c + a @ b.T`. Block scales are float8_e8m0fnu tiles in `.a_scale` and `.b_scale`."""
+        *_, sums = self._instructions(a, b, c, a_scale, b_scale)
+        return self._result(sums)
+
+    __call__ = exec
+
+    def in_steps(
+        self, a: Any, b: Any, c: Any, *, a_scale: Any = None, b_scale: Any = None
+    ) -> Iterator[Any]:
+        """`exec` one instruction at a time, with the sums so far after each."""
+        return map(self._result, self._instructions(a, b, c, a_scale, b_scale))
+
+    def _result(self, sums: list[Pack]) -> Any:
+        return self.transforms.d(DistributedTensor(self.c, Registers.of(sums)))
+
+    def _instructions(
+        self, a: Any, b: Any, c: Any, a_scale: Any, b_scale: Any
+    ) -> Iterator[list[Pack]]:
         trace = current_trace()
         if self.op.feature not in trace.target.features:
             raise TileError(
@@ -221,18 +238,15 @@ class WaveWiseMma:
                 for name, scale in (("a_scale", a_scale), ("b_scale", b_scale)):
                     given = full(getattr(self, name), 1, SCALE_TYPE) if scale is None else scale
                     scales.append(self._blocks(given, name, as_dtype(SCALE_TYPE)))
-            intrinsic = self.op.scaled_intrinsic if scales else self.op.intrinsic
-            order = -1 if self.transposed_c else 1
-            for (m, n), k in product(self._block_order(), range(self.blocks_k)):
-                at = m * self.blocks_k + k, n * self.blocks_k + k
-                factors = [blocks[i] for blocks, i in zip(inputs, at, strict=True)][::order]
-                scaling = [blocks[i] for blocks, i in zip(scales, at, strict=False)][::order]
-                sums[m * self.blocks_n + n] = call(
-                    intrinsic, *factors, sums[m * self.blocks_n + n], *scaling
-                )
-        return self.transforms.d(DistributedTensor(self.c, Registers.of(sums)))
-
-    __call__ = exec
+        intrinsic = self.op.scaled_intrinsic if scales else self.op.intrinsic
+        order = -1 if self.transposed_c else 1
+        for (m, n), k in product(self._block_order(), range(self.blocks_k)):
+            at, block = (m * self.blocks_k + k, n * self.blocks_k + k), m * self.blocks_n + n
+            factors = [blocks[i] for blocks, i in zip(inputs, at, strict=True)][::order]
+            scaling = [blocks[i] for blocks, i in zip(scales, at, strict=False)][::order]
+            with trace.site():
+                sums[block] = call(intrinsic, *factors, sums[block], *scaling)
+            yield sums
 
     def _block_order(self) -> list[tuple[int, int]]:
         blocks = list(product(range(self.blocks_m), range(self.blocks_n)))

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
+from cktile_jit.dtypes import bit_width, int32
+from cktile_jit.emit.registers import Registers
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import call
+from cktile_jit.emit.values import as_scalar, call, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import schedule
 from cktile_jit.intrinsics.schedule import InstructionClass
 from cktile_jit.layout.arguments import as_int
+from cktile_jit.tile.tensor import DistributedTensor
+
+#: A tile is pinned in runs of registers. Single ones would lie scattered among those of operands.
+_RUN = 4
 
 
 def sched_barrier(may_cross: InstructionClass = InstructionClass.NONE) -> None:
@@ -19,6 +28,22 @@ def sched_group_barrier(classes: InstructionClass, size: int, sync_id: int = 0) 
     """Make a group of `size` earlier instructions. Groups of one `sync_id` are issued in order."""
     arguments = as_int(classes, "the mask"), as_int(size, "the size"), as_int(sync_id, "sync_id")
     call(schedule.sched_group_barrier(*arguments))
+
+
+def sched_pin(*values: Any) -> None:
+    """Have these tiles and scalars computed by this point.
+
+    `sched_barrier` binds only the scheduler. Earlier passes move arithmetic towards its use.
+    """
+    for value in values:
+        is_tile = isinstance(value, DistributedTensor)
+        registers = value.registers if is_tile else Registers.of([as_scalar(value)])
+        if len(registers) * bit_width(registers.dtype) % 32:
+            raise TileError(f"only whole registers can be pinned, and {describe(value)} fills none")
+        words = registers.viewed_as(int32)
+        run = math.gcd(len(words), _RUN)
+        for start in range(0, len(words), run):
+            call(schedule.sched_pin(run), words.pack(range(start, start + run)))
 
 
 def set_wave_priority(priority: int) -> None:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from benchmarks.peers.hot_loop import hot_loop, matrix_shapes
 from cktile_jit.ops.flash.call import choose
 from cktile_jit.ops.flash.kernel import attention_kernel
 
@@ -238,22 +237,18 @@ def test_wrong_options(options, message):
         ck.ops.attention(*inputs(8, 8, 32), **options)
 
 
-# The least measured for Triton 3.9, for each 16 x 16 x 16 of matrix work.
-TRITON = {"gfx942": 267 / 128, "gfx950": 238 / 128, "gfx1100": 289 / 32, "gfx1201": 199 / 32}
-
-
-@pytest.mark.parametrize("name", TRITON)
-@pytest.mark.parametrize("seq, causal", [(128, False), (100, True)])
-def test_the_loop_is_lean(name, seq, causal):
+@pytest.mark.parametrize(
+    "name, least",
+    [("gfx90a", 0.9), ("gfx942", 0.9), ("gfx950", 0.88), ("gfx1100", 0.78), ("gfx1201", 0.78)],
+)
+@pytest.mark.parametrize("seq, causal", [(128, False), (200, True)])
+def test_the_loop_is_clean_and_keeps_the_matrix_pipe_busy(name, least, seq, causal):
     with ck.simulate(name) as run:
-        check(*inputs(seq, seq, 128), causal=causal)
+        check(*inputs(seq, seq, 128, dtype=ck.bfloat16), causal=causal)
     (launch,) = run.launches
-    loop = hot_loop(launch.kernel.asm)
-    shapes = matrix_shapes(loop)
-    # Triton's kernel has no masks. On gfx950 their tests put ours up to 3 instructions over it.
-    others = len(loop) - len(shapes) - 3 * (causal and name == "gfx950")
-    assert others / (np.prod(shapes, axis=1).sum() / 16**3) <= TRITON[name]
     assert (launch.kernel.spills, launch.lds_conflict_cycles) == (0, 0)
+    assert not launch.kernel.hazards
+    assert launch.kernel.report().timing.matrix_use >= least
 
 
 @pytest.mark.parametrize(

@@ -8,23 +8,24 @@ from benchmarks.peers import hot_loop
 
 
 @pytest.mark.parametrize(
-    "name, block, waves",
+    "name, block, waves, least",
     [
-        ("gfx90a", (256, 256, 64), 8),
-        ("gfx942", (128, 128, 64), 4),
-        ("gfx942", (256, 256, 64), 8),
-        ("gfx950", (256, 256, 64), 8),
-        ("gfx1100", (128, 128, 32), 4),
-        ("gfx1201", (128, 128, 32), 8),
+        ("gfx90a", (256, 256, 64), 8, 0.95),
+        ("gfx942", (128, 128, 64), 4, 0.8),
+        ("gfx942", (256, 256, 64), 8, 0.95),
+        ("gfx950", (256, 256, 64), 8, 0.95),
+        ("gfx1100", (128, 128, 32), 4, 0.95),
+        ("gfx1201", (128, 128, 32), 8, 0.85),
     ],
 )
-def test_the_loop_is_clean_and_loads_a_step_ahead(name, block, waves):
+def test_the_loop_is_clean_and_loads_a_step_ahead(name, block, waves, least):
     a, b = np.ones((104, 200), np.float16), np.ones((200, 72), np.float16)
     with ck.simulate(name) as run:
         assert (ck.ops.matmul(a, b, block=block, waves=waves) == 200).all()
     (launch,) = run.launches
     assert (launch.kernel.spills, launch.lds_conflict_cycles) == (0, 0)
     assert not launch.kernel.hazards
+    assert launch.kernel.report().timing.matrix_use >= least
     assert hot_loop.load_lead(launch.kernel.asm, block, waves) >= 0.75
 
 

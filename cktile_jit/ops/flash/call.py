@@ -12,12 +12,18 @@ import numpy as np
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
 from cktile_jit.ops import checks
-from cktile_jit.ops.flash import configs
-from cktile_jit.ops.flash.configs import HEAD_STEP, MAX_HEAD, FlashConfig
-from cktile_jit.ops.flash.kernel import Variant, attention_kernel, copied_width
+from cktile_jit.ops.flash.kernel import Variant, attention_kernel
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
 from cktile_jit.ops.scalars import read_flag, read_real
-from cktile_jit.pipelines import FAMILIES
+from cktile_jit.pipelines import (
+    FAMILIES,
+    FEW_QUERIES,
+    HEAD_STEP,
+    MAX_HEAD,
+    AttentionTile,
+    attention_tiles,
+    copied_width,
+)
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
@@ -25,11 +31,15 @@ _DTYPES = ck.float16, ck.bfloat16, ck.float32
 #: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 _GREATEST_SCALE = float(np.finfo(np.float32).max) * math.log(2)
+#: From how many keys on a few queries are worth several blocks, and a launch to merge them.
+_SPLIT_FROM = 1024
+#: The fewest keys that are worth a block of their own.
+_SHORTEST_PART = 256
 _MERGE = Step(merge_kernel, ("parts", "out", "rate"), {})
 
 
 class Plan(NamedTuple):
-    config: FlashConfig
+    config: AttentionTile
     variant: Variant
     blocks: int
     #: How many blocks share the keys of each of those.
@@ -99,12 +109,14 @@ def choose(
 ) -> Plan:
     """The kernel's JIT-time values and its grid."""
     (batch, q_heads, seq_q, qk_dim), (kv_heads, seq_k, v_dim) = q_shape, v_shape[1:]
-    is_few = seq_q <= configs.FEW_QUERIES and not causal
+    is_few = seq_q <= FEW_QUERIES and not causal
     # A few queries leave most of a tile empty, so their group fills it and reads K and V once.
     stack = q_heads // kv_heads if is_few else 1
     rows = stack * seq_q
     heads, narrow, fitting = _for_heads(target, dtype, qk_dim, v_dim)
     config = next(config for config in fitting if rows <= config.max_seq)
+    if seq_k <= config.keys and config.schedule != "lockstep":  # One step has nothing to overlap.
+        config = config._replace(schedule="lockstep")
     blocks = batch * q_heads // stack * -(-rows // (config.waves * config.queries))
     parts = _parts(target, blocks, seq_k, config.keys) if is_few else 1
     variant = Variant(
@@ -129,11 +141,10 @@ def _interned(variant: Variant) -> Variant:
 @lru_cache(maxsize=256)
 def _for_heads(
     target: ck.Target, dtype: DType, qk_dim: int, v_dim: int
-) -> tuple[tuple[int, int], bool, list[FlashConfig]]:
+) -> tuple[tuple[int, int], bool, list[AttentionTile]]:
     """The heads' sizes in the kernel, whether the arrays are narrower, and the tiles that fit."""
     heads = _rounded_up(qk_dim), _rounded_up(v_dim)
-    table = configs.FLOAT32_CONFIGS if dtype == ck.float32 else configs.CONFIGS
-    fitting = [c for c in checks.for_target(table, target) if max(heads) <= c.max_head]
+    fitting = attention_tiles(target, dtype, max(heads))
     return heads, (qk_dim, v_dim) != tuple(map(copied_width, heads)), fitting
 
 
@@ -156,10 +167,10 @@ def _rounded_up(dim: int) -> int:
 
 def _parts(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     """Enough to occupy every compute unit, if each still has many keys. None is empty."""
-    if seq_k < configs.SPLIT_FROM:
+    if seq_k < _SPLIT_FROM:
         return 1
     wanted = checks.for_target(FAMILIES, target).compute_units // blocks
-    most = max(min(wanted, seq_k // configs.SHORTEST_PART, MAX_PARTS), 1)
+    most = max(min(wanted, seq_k // _SHORTEST_PART, MAX_PARTS), 1)
     steps = math.ceil(seq_k / keys)
     return math.ceil(steps / math.ceil(steps / most))
 

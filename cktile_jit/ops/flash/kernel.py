@@ -1,18 +1,13 @@
-"""Flash attention: the softmax of Q K^T is taken a block of keys at a time, and never stored."""
+"""Flash attention: which queries and keys a block takes, their masks, and where its sums go."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.ops.flash.configs import FlashConfig
 from cktile_jit.ops.flash.parts import own_part
-from cktile_jit.ops.flash.products import make_products, rounded, slices
-from cktile_jit.ops.flash.softmax import OnlineSoftmax
-from cktile_jit.ops.flash.streams import DirectStream, RegisterStream, copying, lds_layout
+from cktile_jit.pipelines import AttentionPipeline, AttentionTile
 
 
 class Variant(NamedTuple):
@@ -36,17 +31,11 @@ class Variant(NamedTuple):
 
 @ck.tile_kernel
 def attention_kernel(
-    q: Any, k: Any, v: Any, out: Any, rate: Any, *, config: FlashConfig, variant: Variant
+    q: Any, k: Any, v: Any, out: Any, rate: Any, *, config: AttentionTile, variant: Variant
 ) -> None:
     """One block of one head's queries. A key's weight is 2 ** (rate * score)."""
-    bm, bn = config.waves * config.queries, config.keys
-    qk_width, v_width = map(copied_width, variant.heads)
-    if config.waves_per_eu:
-        ck.set_waves_per_eu(config.waves_per_eu)
-
-    qk, pv = make_products(q.dtype, variant.heads[1], config)
-    head_slices, key_slices = slices(variant.heads[0], qk), slices(bn, pv)
-
+    pipeline = AttentionPipeline(q.dtype, variant.heads, config)
+    bm, bn = pipeline.scores.lengths
     group, seq_k = q.shape[1] // k.shape[1], k.shape[2]
     stack = group if variant.stacked else 1
     # Neighbouring blocks share K and V in the cache. The last queries go first: under a causal
@@ -63,49 +52,30 @@ def attention_kernel(
         rows = _stacked(view[batch], head, stack) if variant.stacked else view[batch][head]
         return ck.make_tile_window(rows, (bm, width), (m0, column))
 
-    def keys_and_values(first: Any, whole: bool) -> list[ck.TileWindow]:
-        promise = whole and not variant.short, not variant.narrow
+    def keys_and_values(step: Any) -> list[ck.TileWindow]:
+        first, is_whole = start + step * bn, not variant.short
+        if variant.ragged and isinstance(step, ck.Scalar):
+            first = max(first, 0)  # If it is the ragged step again, it is loaded but never used.
+        elif variant.ragged:
+            is_whole = False
         return [
-            ck.make_tile_window(view, (bn, width), (first, 0), in_bounds=promise)
-            for view, width in ((k_view, qk_width), (v_view, v_width))
+            ck.make_tile_window(view, lengths, (first, 0), in_bounds=(is_whole, not variant.narrow))
+            for view, lengths in ((k_view, pipeline.k), (v_view, pipeline.v))
         ]
 
-    def read_keys(lds: ck.TensorView, part: slice) -> ck.DistributedTensor:
-        return ck.load_tile(lds[:, part], qk.b)
-
-    def read_values(lds: ck.TensorView, part: slice) -> ck.DistributedTensor:
-        return stream.load_transposed(lds[part, : variant.heads[1]], pv.b)
+    def masked(scores: Any, step: Any) -> Any:
+        first = start + step * bn
+        if variant.ragged and ck.unlikely((step == 0) & (start < 0)):
+            scores = ck.where(_is_key_up_to(scores, first, -1), -math.inf, scores)
+        if variant.causal and ck.unlikely(first + bn > visible):
+            last = ck.minimum(m0 + ck.tile_indices(pipeline.scores)[0], seq_k - 1)
+            scores = ck.where(_is_key_up_to(scores, first, last), scores, -math.inf)
+        return scores
 
     k_view, v_view = (ck.make_naive_tensor_view(x)[batch, head // group] for x in (k, v))
-    windows = keys_and_values(start, whole=not variant.ragged)
-    stream = (DirectStream if config.direct else RegisterStream)(windows, config)
-    queries = _load_queries(own_rows(ck.make_naive_tensor_view(q), qk_width), qk, config, variant)
-    acc = ck.full(pv.c, 0, ck.float32)
-    softmax = OnlineSoftmax(qk, rate, config.lift, is_empty=seq_k == 0)
-
-    for step in range(steps):
-        # The last step fetches its own keys again, which costs less than a branch.
-        following = start + ck.assume(min(step + 1, steps - 1), low=0) * bn
-        following = max(following, 0) if variant.ragged else following
-        k_lds, v_lds = stream.advance(step, keys_and_values(following, whole=True))
-
-        scores = ck.full(qk.c, 0, ck.float32)
-        for part, b in _operands(partial(read_keys, k_lds), head_slices, config):
-            scores = qk(queries(part), b, scores)
-
-        first = start + step * bn
-        if variant.ragged and ck.unlikely(first < 0):
-            scores = ck.where(_is_key_up_to(scores, first, -1), -math.inf, scores)
-        if variant.causal and ck.unlikely(start + (step + 1) * bn > visible):
-            last = ck.minimum(m0 + ck.tile_indices(qk.c)[0], seq_k - 1)
-            scores = ck.where(_is_key_up_to(scores, first, last), scores, -math.inf)
-
-        weights, acc = softmax.weigh(scores, acc)
-        for part, b in _operands(partial(read_values, v_lds), key_slices, config):
-            p = ck.convert_tile(rounded(weights[:, part], q.dtype), pv.a, at_most="lanes")
-            acc = pv(p, b, acc)
-
-    stream.close()
+    queries = own_rows(ck.make_naive_tensor_view(q), pipeline.q[1])
+    signed = None if variant.sign == 1 else lambda tile: tile * variant.sign
+    acc, softmax = pipeline(queries, keys_and_values, steps, rate, prepare_q=signed, adjust=masked)
     if variant.split:
         parts, width = own_part(out), variant.heads[1]
         ck.store_tile(own_rows(parts, width), acc)
@@ -141,38 +111,6 @@ def _stacked(view: ck.TensorView, first: Any, count: Any) -> ck.TensorView:
     return ck.transform_tensor_view(view, [rows, kept[1]], [(0, 1), 2], [0, 1])
 
 
-def _load_queries(
-    window: ck.TileWindow, qk: Any, config: FlashConfig, variant: Variant
-) -> Callable[[slice], ck.DistributedTensor]:
-    """Bring Q to registers or to LDS. The result gives a slice of its columns, as an operand."""
-
-    def load(source: ck.TileWindow, distribution: ck.Distribution) -> Any:
-        tile = ck.load_tile(source, distribution)
-        return tile if variant.sign == 1 else tile * variant.sign
-
-    if not config.q_in_lds:
-        parts = slices(variant.heads[0], qk)
-        held = {part.start: load(window[:, part], qk.a) for part in parts}
-        return lambda part: held[part.start]
-    lds = ck.make_lds_view(lds_layout(window.lengths, window.dtype, config), window.dtype)
-    ck.store_tile(lds, load(window, copying(window, config)))
-    return lambda part: ck.load_tile(lds[:, part], qk.a)
-
-
-def _operands(
-    read: Callable[[slice], ck.DistributedTensor], parts: list[slice], config: FlashConfig
-) -> Iterator[tuple[slice, ck.DistributedTensor]]:
-    """Each slice with its operand from LDS, which may be read while the last is multiplied."""
-    ahead, kinds = int(config.reads_ahead), ck.InstructionClass
-    tiles = [read(part) for part in parts[:ahead]]
-    for i, part in enumerate(parts):
-        tiles += map(read, parts[i + ahead : i + ahead + 1])
-        if ahead:
-            # LLVM would sink each read to its use. The softmax may still move among the products.
-            ck.sched_barrier(kinds.VALU | kinds.SALU | kinds.TRANSCENDENTAL)
-        yield part, tiles[i]
-
-
 def _is_key_up_to(scores: Any, origin: Any, last: Any) -> Any:
     """Which of the scores, whose keys start at `origin`, are those of the keys up to `last`."""
     # Counted from a lane's first column, its others are constants, which take no registers.
@@ -182,8 +120,3 @@ def _is_key_up_to(scores: Any, origin: Any, last: Any) -> Any:
         ck.int32, lanes, lanes.element_offsets[:, 1].tolist()
     )
     return column <= last - origin
-
-
-def copied_width(head: int) -> int:
-    """Tiles are copied in widths that are powers of two, and so split evenly among the lanes."""
-    return 1 << (head - 1).bit_length()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 import cktile_jit as ck
-from cktile_jit.ops.flash.configs import HEAD_STEP
+from cktile_jit.pipelines import HEAD_STEP
 
 MAX_PARTS = 64
 #: For the top and the total, and two more that keep rows aligned.

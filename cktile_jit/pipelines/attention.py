@@ -1,0 +1,191 @@
+"""`AttentionPipeline`: one block of queries' loop over the keys."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import cktile_jit as ck
+from cktile_jit.dtypes import as_dtype
+from cktile_jit.emit.values import describe
+from cktile_jit.layout.arguments import as_ints
+from cktile_jit.pipelines.attention_schedules import SCHEDULES, Loop
+from cktile_jit.pipelines.attention_tables import (
+    HEAD_STEP,
+    MAX_HEAD,
+    TYPES,
+    AttentionTile,
+    attention_tiles,
+)
+from cktile_jit.pipelines.products import PlainProduct
+from cktile_jit.pipelines.routes import Route, panelled_route, route_by_runs, straight_route
+from cktile_jit.pipelines.softmax import OnlineSoftmax
+from cktile_jit.pipelines.streams import Stream
+
+
+class AttentionPipeline:
+    """The softmax of Q K^T is taken a block of keys at a time, and never stored.
+
+    `heads` are the head sizes of K and of V, in multiples of 32. `tile` defaults to the target's
+    for many queries. `.q`, `.k` and `.v` are the lengths of the windows that a call takes.
+    `.scores` is the distribution of a step's scores, and `.c` that of the sums.
+    """
+
+    def __init__(self, dtype: Any, heads: Sequence[int], tile: AttentionTile | None = None) -> None:
+        self.dtype, self.heads = as_dtype(dtype), as_ints(heads, "the head sizes", 1, 2)
+        if self.dtype not in TYPES:
+            raise ck.TileError(f"attention takes {', '.join(map(str, TYPES))}, not {self.dtype}")
+        if any(head % HEAD_STEP or head > MAX_HEAD for head in self.heads):
+            raise ck.TileError(
+                f"the head sizes {self.heads} must be multiples of {HEAD_STEP}, up to {MAX_HEAD}; "
+                "round them up, since a window may hang over its view"
+            )
+        if tile is None:
+            tile = attention_tiles(ck.current_target(), self.dtype, max(self.heads))[-1]
+        if tile.schedule not in SCHEDULES:
+            names = ", ".join(map(repr, SCHEDULES))
+            raise ck.TileError(f"attention has no schedule {tile.schedule!r}; use one of {names}")
+        self.tile = tile
+        self.qk, self.pv = self._products()
+        if tile.schedule == "ping_pong" and (
+            self.qk.c_pack % 2 or not tile.transposed_c or self.dtype.itemsize > 2
+        ):
+            raise ck.TileError(
+                "attention's ping-pong needs 16-bit operands, and an AMD matrix instruction that "
+                "gives each lane runs of a row's scores; use 'lockstep'"
+            )
+        self.scores, self.c = self.qk.c, self.pv.c
+        qk_width, v_width = map(copied_width, self.heads)
+        self.q = tile.waves * tile.queries, qk_width
+        self.k, self.v = (tile.keys, qk_width), (tile.keys, v_width)
+
+    def _products(self) -> tuple[Any, Any]:
+        """Each takes one slice of its depth, so that few operands are in registers at once."""
+        tile, dtype, waves = self.tile, self.dtype, (self.tile.waves, 1)
+        if tile.plain:
+            ck.note_fallback(
+                f"the target has no matrix instruction for {dtype} x {dtype}, "
+                "so attention uses plain multiply-adds"
+            )
+            plain = partial(PlainProduct, waves=waves, warp_size=ck.get_warp_size())
+            qk = plain((tile.queries, tile.keys, PlainProduct.lanes_n))
+            return qk, plain((tile.queries, self.heads[1], PlainProduct.lanes_n))
+        product = partial(
+            ck.WaveWiseMma, dtype, dtype, ck.float32, waves=waves, transposed_c=tile.transposed_c
+        )
+        # In ping-pong K is read whole. Its first keys' registers then serve for the later scores.
+        depth = self.heads[0] if tile.schedule == "ping_pong" else HEAD_STEP
+        mma = product((tile.queries, tile.keys, depth))
+        # Keys are dealt to lanes in the order in which the scores come out, so P needs no LDS.
+        return mma, product((tile.queries, self.heads[1], max(mma.block_k, 16)), k_pack=mma.c_pack)
+
+    def __call__(
+        self,
+        q: ck.TileWindow,
+        windows: Callable[[Any], Sequence[ck.TileWindow]],
+        steps: Any,
+        rate: Any,
+        *,
+        prepare_q: Callable[[Any], Any] | None = None,
+        adjust: Callable[[Any, Any], Any] | None = None,
+    ) -> tuple[ck.DistributedTensor, OnlineSoftmax]:
+        """The weighted sums of the values, and the softmax whose `normalise` makes means of them.
+
+        A key's weight is 2 ** (rate * score), with a positive `rate`. `windows(step)` gives those
+        on K and V for a step below `steps`: first for the Python number 0, and then for run-time
+        steps, which may repeat. `adjust(scores, step)` may mask or change a step's scores. It must
+        set those of keys outside the view to -inf. `prepare_q` changes Q, element by element.
+        """
+        tile = self.tile
+        if tile.registers:
+            ck.set_waves_per_eu(ck.current_target().unit.vgprs // tile.registers)
+
+        def keys_and_values(step: Any) -> Sequence[ck.TileWindow]:
+            if isinstance(step, ck.Scalar) or step:
+                # The last steps fetch their own keys again, which costs less than a branch.
+                step = ck.assume(ck.minimum(step, steps - 1), low=0)
+            keys, values = windows(step)
+            return self._checked("k", keys), _transposed(self._checked("v", values))
+
+        if tile.schedule != "lockstep":
+            ck.assume(steps, low=1)
+        stages = 2 if tile.direct else 1
+        streams = [
+            Stream(route, self.dtype, stages, direct=tile.direct) for route in self._routes()
+        ]
+        loop = Loop(
+            tile=tile,
+            qk=self.qk,
+            pv=self.pv,
+            head=self.heads[0],
+            load_queries=partial(self._load_queries, self._checked("q", q), prepare_q),
+            keys=streams[0],
+            values=streams[1],
+            windows=keys_and_values,
+            adjust=adjust or (lambda scores, _: scores),
+            softmax=OnlineSoftmax(self.qk, rate, tile.lift, is_empty=steps <= 0),
+            steps=steps,
+        )
+        return SCHEDULES[tile.schedule](loop), loop.softmax
+
+    def _checked(self, name: str, window: Any) -> ck.TileWindow:
+        lengths = getattr(self, name)
+        if not isinstance(window, ck.TileWindow) or (window.lengths, window.dtype) != (
+            lengths,
+            self.dtype,
+        ):
+            raise ck.TileError(
+                f"{name} must be a window of {self.dtype} with the lengths `pipeline.{name}`, "
+                f"{lengths}, but it is {describe(window)}"
+            )
+        return window
+
+    def _routes(self) -> tuple[Route, Route]:
+        """Of K as (key, column), and of V as (column, key)."""
+        tile, dtype = self.tile, self.dtype
+        keys = straight_route(self.k, dtype, tile.waves, tile.pad)
+        if not tile.direct:
+            # These targets have no transposing read of LDS, so V is transposed as it is written:
+            # once for the block, where gathering it from LDS would happen in every wave.
+            return keys, route_by_runs(self.v[::-1], dtype, tile.waves, tile.key_run)
+        values = straight_route(self.v, dtype, tile.waves, tile.pad)
+        if not tile.pad:
+            keys, values = (panelled_route(x, dtype, tile.waves) for x in (self.k, self.v))
+        return keys, Route(values.distribution.permuted((1, 0)), values.layout, is_transposed=True)
+
+    def _load_queries(
+        self, window: ck.TileWindow, prepare: Callable[[Any], Any] | None
+    ) -> tuple[Callable[[int], Any], list[ck.TensorView]]:
+        """Bring Q to registers or LDS. Gives its columns from `k` as an operand, and that LDS."""
+        operand, depth = self.qk.a, self.qk.a.lengths[1]
+
+        def load(source: ck.TileWindow, distribution: ck.Distribution) -> Any:
+            queries = ck.load_tile(source, distribution)
+            return prepare(queries).astype(self.dtype) if prepare else queries
+
+        if not self.tile.q_in_lds:
+            starts = range(0, self.heads[0], depth)
+            return {k: load(window[:, k : k + depth], operand) for k in starts}.__getitem__, []
+        route = straight_route(self.q, self.dtype, self.tile.waves, self.tile.pad)
+        lds = ck.make_lds_view(route.layout, self.dtype)
+        ck.store_tile(lds, load(window, route.distribution))
+        return (lambda k: ck.load_tile(lds[:, k : k + depth], operand)), [lds]
+
+
+def copied_width(head: int) -> int:
+    """Tiles are copied in widths that are powers of two, and so split evenly among the lanes."""
+    return 1 << (head - 1).bit_length()
+
+
+def _transposed(window: ck.TileWindow) -> ck.TileWindow:
+    return replace(
+        window,
+        view=window.view.T,
+        lengths=window.lengths[::-1],
+        origin=window.origin[::-1],
+        distribution=None,
+        in_bounds=window.in_bounds[::-1],
+        gathered=tuple(each if each is None else each.T for each in window.gathered[::-1]),
+    )

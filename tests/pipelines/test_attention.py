@@ -1,0 +1,94 @@
+import math
+
+import numpy as np
+import pytest
+
+import cktile_jit as ck
+from cktile_jit import pipelines
+
+view = ck.make_naive_tensor_view
+on_cdna = pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"], indirect=True)
+
+
+@ck.tile_kernel
+def attend(q, k, v, out, *, schedule, cap=None):
+    """One block. With `cap`, scores are squeezed to within it."""
+    tile = pipelines.attention_tiles(ck.current_target(), q.dtype, 64)[-1]
+    pipeline = pipelines.AttentionPipeline(q.dtype, (64, 64), tile._replace(schedule=schedule))
+    keys = pipeline.k[0]
+
+    def windows(step):
+        return [ck.make_tile_window(view(x), pipeline.k, (step * keys, 0)) for x in (k, v)]
+
+    def adjust(scores, step):
+        scores = scores if cap is None else cap * ck.tanh(scores / cap)
+        key = step * keys + ck.tile_indices(pipeline.scores)[1]
+        return ck.where(key < k.shape[0], scores, -math.inf)
+
+    queries = ck.make_tile_window(view(q), pipeline.q, (0, 0))
+    steps = ck.ceil_div(k.shape[0], keys)
+    sums, softmax = pipeline(queries, windows, steps, math.log2(math.e) / 8, adjust=adjust)
+    ck.store_tile(ck.make_tile_window(view(out), sums.lengths, (0, 0)), softmax.normalise(sums))
+
+
+def inputs(keys, dtype=np.float16):
+    rng = np.random.default_rng(keys)
+    return [rng.standard_normal((rows, 64)).astype(dtype) for rows in (140, keys, keys)]
+
+
+def check(q, k, v, schedule="ping_pong", cap=None):
+    out = np.empty(q.shape, np.float32)
+    attend[1](q, k, v, out, schedule=schedule, cap=cap)
+    with np.errstate(invalid="ignore"):
+        scores = q.astype(float) @ k.astype(float).T
+        scores = (scores if cap is None else cap * np.tanh(scores / cap)) / 8
+        weights = np.exp(scores - scores.max(1, keepdims=True))
+        expected = weights @ v.astype(float) / weights.sum(1, keepdims=True)
+    np.testing.assert_allclose(out, expected, atol=2e-3 if q.dtype == np.float16 else 2e-2)
+    return out
+
+
+@on_cdna
+def test_ping_pong_takes_any_number_of_steps(target):
+    for keys in (5, 128, 130, 300):
+        check(*inputs(keys))
+
+
+def test_a_function_of_the_scores(any_wave):
+    check(*inputs(100), schedule="lockstep", cap=5.0)
+
+
+@on_cdna
+def test_ping_pong_redoes_a_step_whose_maximum_has_moved(target):
+    q, k, v = inputs(300)
+    for growth in (0.05, 0.5, -0.5):
+        q[:, 0], k[:, 0] = np.linspace(0, 6, len(q)), growth * np.arange(len(k))
+        check(q, k, v)
+    q, k, v = inputs(300)
+    check(q * 10_000, k * 10_000, v)
+
+
+@on_cdna
+def test_infinities_and_nans_stay_in_their_rows(target):
+    q, k, v = inputs(200)
+    q[:, 0], k[:150, 0] = 1, -np.inf
+    q[3, 1], q[133, 0] = np.nan, -1
+    assert np.isnan(check(q, k, v)).any(1).nonzero()[0].tolist() == [3, 133]
+
+
+def test_a_row_rounds_alike_whatever_its_neighbours_do(one_target):
+    q, k, v = inputs(300)
+    k[:, 0], q[:, 0] = np.arange(300) / 4, 0.1
+    alone = check(q, k, v)
+    q[1::2, 0] = 20
+    np.testing.assert_array_equal(check(q, k, v)[::2], alone[::2])
+
+
+@pytest.mark.parametrize(
+    "name, schedule, message",
+    [("gfx942", "fast", "no schedule 'fast'"), ("sm_90", "ping_pong", "needs.*use 'lockstep'")],
+)
+def test_errors(name, schedule, message):
+    q, k, v = inputs(8)
+    with pytest.raises(ck.TileError, match=message):
+        attend.compile(q, k, v, q.astype(np.float32), target=name, schedule=schedule)
