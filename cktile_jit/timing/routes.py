@@ -134,11 +134,10 @@ class _Finder:
             return None
         while block is not None and block in body:
             path += self._run(block, wave)
-            may_leave = not body.issuperset(self.loops.successors[block])
-            is_open = may_leave and wave.jumps(self.code.operations[path[-1]]) is None
-            if is_open or len(path) > _LONGEST_COUNTED:
+            ways, jumps = self.loops.successors[block], wave.jumps(self.code.operations[path[-1]])
+            if len(path) > _LONGEST_COUNTED or (jumps is None and not body.issuperset(ways)):
                 return None
-            block = self._next(block, wave, {}, None)
+            block = self._next(block, wave, {}, None) if jumps is None else ways[jumps]
         return path, block, wave
 
     def _second_passes(self, path: list[int], ends: dict[int, int]) -> set[int]:
@@ -158,7 +157,7 @@ class _Finder:
             return ways[0] if ways else None
         jumps = wave.jumps(self.code.operations[self.code.blocks[block][-1]])
         head = self.loops.innermost.get(block)
-        if jumps is not None and head not in finished:
+        if head is None and jumps is not None:
             return ways[jumps]
         if head is None:
             ahead = [self.work_ahead(way, None) for way in ways]
@@ -168,6 +167,9 @@ class _Finder:
         body = self.loops.bodies[head]
         if head in finished:
             return min(ways, key=lambda way: self._distance_out(way, body))
+        # A flag that an open branch has set may say to leave, but a first pass must come round.
+        if jumps is not None and ways[jumps] in body:
+            return ways[jumps]
         return max(ways, key=lambda way: (way in body, self.work_ahead(way, head)))
 
     def _work_ahead(self, start: int, head: int | None) -> tuple[int, int, int]:

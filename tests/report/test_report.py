@@ -100,3 +100,10 @@ def test_ptx_says_what_it_cannot_know():
     compiled = product.compile(HALVES, HALVES, FLOATS, target="sm_87")
     assert "registers  unknown" in str(compiled.report())
     assert compiled.report().occupancy.upper_bound
+
+
+def test_json_keeps_every_key_of_its_format():
+    first = "format kernel target toolchain block_size lds_bytes vgprs agprs sgprs spills "
+    first += "scratch_bytes occupancy matrix_instructions hot_loop fallbacks"
+    data = add.compile(FLOATS, FLOATS, FLOATS, target="gfx942").report().as_dict()
+    assert data["format"] == 1 and set(first.split()) <= data.keys()

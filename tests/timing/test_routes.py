@@ -70,6 +70,14 @@ def test_a_flag_that_would_skip_the_loop_is_not_set():
     assert timed(PRODUCT * 32, before=before).matrix_use > 0.9
 
 
+def test_a_flag_that_would_end_the_first_pass_is_overruled():
+    loop = (
+        f".LBB0_1: | {PRODUCT[0]} | s_mov_b32 s8, 0 | s_cbranch_vccz .LBB0_2 | s_mov_b32 s8, 1"
+        "| .LBB0_2: | s_cmp_eq_u32 s8, 0 | s_cbranch_scc1 .LBB0_1 | s_endpgm"
+    )
+    assert model(listing(loop)).has_loop
+
+
 def test_the_first_pass_does_not_stand_for_all():
     first_only = ["s_cmp_eq_u32 s8, 0", "s_cbranch_scc1 .LBB0_3", *PRODUCT, ".LBB0_3:"]
     assert timed([*first_only, "s_add_i32 s8, s8, 1"], before="s_mov_b32 s8, 0").matrix_use > 0
