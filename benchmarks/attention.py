@@ -1,4 +1,4 @@
-"""`ops.attention`: its speed beside torch's, and its AMD loop and compile time beside Triton's."""
+"""`ops.attention`: its speed beside torch's, and its AMD compile time beside Triton's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ import numpy as np
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 from benchmarks.compile import _milliseconds, _ours, _triton
-from benchmarks.peers.hot_loop import hot_loop, matrix_shapes
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.ops.flash.call import choose
 from cktile_jit.ops.flash.kernel import attention_kernel
@@ -48,7 +47,7 @@ def run() -> Iterator[Figure | Skipped]:
     else:
         yield from (speed(*problem) for problem in PROBLEMS)
     if why := missing("triton", "psutil"):
-        yield Skipped("attention's loop and compile time", why)
+        yield Skipped("attention's compile time", why)
     else:
         for target in TARGETS:
             yield from static_figures(target)
@@ -100,22 +99,12 @@ def compile_attention(target: str) -> ck.CompiledKernel:
 def static_figures(target: str) -> Iterator[Figure | Skipped]:
     from benchmarks.peers import triton_attention
 
-    def theirs(settings: dict[str, int]) -> str:
-        return triton_attention.compile_attention(target, SHAPE[3], **settings).asm["amdgcn"]
+    def rank(settings: dict[str, int]) -> tuple[int, int]:
+        asm = triton_attention.compile_attention(target, SHAPE[3], **settings).asm["amdgcn"]
+        return _spills(asm), -settings["bm"] * settings["bn"]
 
-    tried = [(theirs(settings), settings) for settings in triton_attention.amd_settings(target)]
-    peer, settings = min(tried, key=lambda pair: (_spills(pair[0]), _overhead(pair[0])))
-    ours = compile_attention(target).asm
-    assert _spills(ours) == 0
-    counts = {
-        "cktile_jit": _overhead(ours),
-        "cktile_jit, in a step that rescales": _overhead(ours, _every_branch(ours)),
-        "Triton": _overhead(peer),
-    }
-    note = f"compiled; Triton's leanest of {len(tried)} settings: {settings}"
-    unit = "other instructions for 16 queries x 32 keys"
-    yield Figure(f"attention's loop on {target}", unit, counts, note=note)
-
+    settings = min(triton_attention.amd_settings(target), key=rank)
+    note = f"compiled; Triton's largest tile among those that spill least: {settings}"
     title = f"attention's cold compile for {target}"
     try:
         compile_attention(target).code_object  # noqa: B018
@@ -127,20 +116,6 @@ def static_figures(target: str) -> Iterator[Figure | Skipped]:
     rounds = [[_in_new_process(x, target, settings) for x in contenders] for _ in range(ROUNDS)]
     times = map(statistics.median, zip(*rounds, strict=True))
     yield Figure(title, "CPU ms", dict(zip(contenders, times, strict=True)), note=note)
-
-
-def _overhead(asm: str, instructions: int | None = None) -> float:
-    loop = hot_loop(asm)
-    shapes = matrix_shapes(loop)
-    tiles = sum(map(math.prod, shapes)) / (2 * 16 * 32 * SHAPE[3])
-    return ((instructions or len(loop)) - len(shapes)) / tiles
-
-
-def _every_branch(asm: str) -> int:
-    """The instructions of all the blocks that LLVM marks as in a loop, wherever they lie."""
-    blocks = re.split(r"^(?=\.LBB\d+_\d+:|; %bb\.\d+:)", asm.split(".Lfunc_end")[0], flags=re.M)
-    inside = [block for block in blocks if "Loop Header" in block or "in Loop:" in block]
-    return sum(len(re.findall(r"^\t[a-z]+_\w+", block, re.M)) for block in inside)
 
 
 def _spills(asm: str) -> int:

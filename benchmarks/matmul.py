@@ -1,4 +1,4 @@
-"""`ops.matmul` beside Triton and torch: loop and compile time for AMD, and speed on a GPU."""
+"""`ops.matmul` beside Triton and torch: compile time for AMD, and speed on a GPU."""
 
 from __future__ import annotations
 
@@ -18,7 +18,6 @@ import numpy as np
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 from benchmarks.compile import _milliseconds
-from benchmarks.peers import hot_loop
 from cktile_jit.ops.gemm.kernels import matmul_kernel
 from cktile_jit.ops.gemm.plan import Config
 from cktile_jit.ops.gemm.problem import Axes
@@ -52,7 +51,7 @@ def run() -> Iterator[Figure | Skipped]:
     else:
         yield from speeds()
     if why := missing("triton", "psutil"):
-        yield Skipped("matmul's loop and compile time", why)
+        yield Skipped("matmul's compile time", why)
     else:
         yield from static_figures()
 
@@ -90,20 +89,11 @@ def static_figures() -> Iterator[Figure]:
             case, options = (target, block, waves, order), AMD_OPTIONS[ck.get_target(target).family]
             kernel, taken = _cold(partial(compile_matmul, *case))
             assert kernel.spills == 0
-            assert hot_loop.load_lead(kernel.asm, block, waves) >= 1
             times["cktile_jit, to assembly"].append(taken)
             if kernel.toolchain == "numba-hip" or shutil.which("ld.lld"):
                 _, linking = _cold(partial(getattr, kernel, "code_object"))
                 times["cktile_jit, linked"].append(taken + linking)
-            theirs = [_cold(partial(triton, *case, **option)) for option in options]
-            times["Triton, linked"] += [taken for _, taken in theirs]
-            count = partial(hot_loop.overhead_per_step, block=block, waves=waves)
-            yield Figure(
-                f"matmul loop, {target}, {'x'.join(map(str, block))}, {waves} waves, B on {order}",
-                "other instructions per K step",
-                {"cktile_jit": count(kernel.asm), "Triton": min(count(asm) for asm, _ in theirs)},
-                note=f"compiled; float16; Triton's best of {len(options)} settings",
-            )
+            times["Triton, linked"] += [_cold(partial(triton, *case, **x))[1] for x in options]
         yield Figure(
             f"matmul cold compile, {target}",
             "CPU ms",

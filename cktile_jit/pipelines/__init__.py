@@ -12,7 +12,7 @@ from cktile_jit.pipelines.callbacks import asks_for
 from cktile_jit.pipelines.epilogue import store_shuffled
 from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
-from cktile_jit.pipelines.outlines import gemm_outline
+from cktile_jit.pipelines.outlines import attention_outline, gemm_outline
 from cktile_jit.pipelines.products import PlainProduct, accumulator_for, instructions_for
 from cktile_jit.pipelines.routes import (
     Route,
@@ -64,6 +64,7 @@ __all__ = [
     "Walk",
     "accumulator_for",
     "asks_for",
+    "attention_outline",
     "attention_tiles",
     "block_by_chiplet",
     "can_go_straight",

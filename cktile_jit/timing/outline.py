@@ -63,14 +63,18 @@ class Outline:
             for count in range(self._resident + 1)
         ]
 
-    def cycles(self, blocks: int, passes: float, footprint: float) -> float:
-        """The modelled cycles of `blocks` blocks of so many `passes`, on `footprint` bytes."""
+    def cycles(self, blocks: int, passes: float, footprint: float, longest: float = 0) -> float:
+        """The modelled cycles of `blocks` blocks of so many `passes`, on `footprint` bytes.
+
+        If blocks differ, `passes` are the mean one's, and `longest` the most that any makes.
+        """
         card, resident = self._card, self._resident
 
-        def together(count: int) -> float:
+        def together(count: int, passes: float = passes) -> float:
             ends, each_pass = self._paces[count]
             return ends + passes * each_pass
 
         traffic = max(blocks * passes * self._loaded, footprint)
         memory = card.memory_cycles(traffic, footprint, min(blocks, card.units * resident))
-        return card.launch_cycles(card.compute_cycles(blocks, resident, together), memory)
+        compute = card.compute_cycles(blocks, resident, together)
+        return card.launch_cycles(max(compute, longest and together(1, longest)), memory)

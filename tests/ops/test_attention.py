@@ -4,8 +4,16 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
+from cktile_jit.ops.flash import call
 from cktile_jit.ops.flash.call import choose
 from cktile_jit.ops.flash.kernel import attention_kernel
+
+
+@pytest.fixture(autouse=True)
+def tiles_of_a_full_card(monkeypatch, request):
+    """Problems as small as these would all get the smallest tile."""
+    if "empty_card" not in request.node.name:
+        monkeypatch.setattr(call, "quickest", lambda target, dtype, heads, tiles, *_: tiles[-1])
 
 
 def inputs(seq_q, seq_k, dim, heads=(1, 1), batch=1, dtype=np.float16, v_dim=None):
@@ -47,6 +55,14 @@ def test_causal_grouped_and_ragged(target):
 
 def test_few_queries_in_bfloat16_with_an_odd_head_size(target):
     check(*inputs(3, 128, 40, heads=(4, 2), batch=2, dtype=ck.bfloat16))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"], indirect=True)
+def test_smaller_tiles_fill_an_empty_card(target, launched):
+    check(*inputs(270, 150, 128, heads=(2, 1)), causal=True)
+    assert launched[0].grid == (2 * 5,)
+    many = (4, 32, 4096, 128)
+    assert choose(target, ck.float16, many, many, True, 1).config.schedule == "ping_pong"
 
 
 def test_float32(target):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from benchmarks.peers import hot_loop
+from tests.support import hot_loop
 
 
 @pytest.mark.parametrize(

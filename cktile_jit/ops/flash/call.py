@@ -14,6 +14,7 @@ from cktile_jit.dtypes import DType
 from cktile_jit.ops import checks
 from cktile_jit.ops.flash.kernel import Variant, attention_kernel
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
+from cktile_jit.ops.flash.tiles import quickest
 from cktile_jit.ops.scalars import read_flag, read_real
 from cktile_jit.pipelines import (
     FAMILIES,
@@ -114,7 +115,11 @@ def choose(
     stack = q_heads // kv_heads if is_few else 1
     rows = stack * seq_q
     heads, narrow, fitting = _for_heads(target, dtype, qk_dim, v_dim)
-    config = next(config for config in fitting if rows <= config.max_seq)
+    enough = next(place for place, tile in enumerate(fitting, 1) if rows <= tile.max_seq)
+    config = fitting[enough - 1]
+    if enough > 1 and "amdgcn" in target.features:
+        groups = batch * q_heads // stack
+        config = quickest(target, dtype, heads, fitting[:enough], groups, rows, seq_k, causal)
     if seq_k <= config.keys and config.schedule != "lockstep":  # One step has nothing to overlap.
         config = config._replace(schedule="lockstep")
     blocks = batch * q_heads // stack * -(-rows // (config.waves * config.queries))

@@ -1,4 +1,4 @@
-"""What the hot loop of AMDGPU assembly issues. The same count serves every compiler's code."""
+"""What the hot loop of AMDGPU assembly issues."""
 
 from __future__ import annotations
 
@@ -36,12 +36,6 @@ def steps_per_pass(loop: Sequence[str], block: Sequence[int], waves: int) -> flo
     """How many K steps of a GEMM one pass of its loop covers."""
     work = sum(m * n * k for m, n, k in matrix_shapes(loop))
     return work * waves / (block[0] * block[1] * block[2])
-
-
-def overhead_per_step(asm: str, block: Sequence[int], waves: int) -> float:
-    """Instructions other than matrix ones that a wave issues for one K step of a GEMM."""
-    loop = hot_loop(asm)
-    return (len(loop) - len(matrix_shapes(loop))) / steps_per_pass(loop, block, waves)
 
 
 def load_lead(asm: str, block: Sequence[int], waves: int) -> float:
