@@ -142,7 +142,7 @@ def _ended_children_seconds() -> float:
     return ended.ru_utime + ended.ru_stime
 
 
-def _milliseconds() -> tuple[float, float]:
+def milliseconds() -> tuple[float, float]:
     """By the wall clock, and of CPU: this process's, a linker's, and that of ROCm's LLVM."""
     import psutil
 
@@ -157,16 +157,16 @@ def _measure(contender: str, target: str) -> dict[str, dict[str, float]] | str:
 
     if contender == "Triton" and (why := missing("triton")):
         return why
-    marks = [_milliseconds()]
+    marks = [milliseconds()]
     trivial, gemm = _triton() if contender == "Triton" else _ours()
-    marks.append(_milliseconds())
+    marks.append(milliseconds())
     try:
         trivial(target)
     except TileError as error:  # The toolchain or the linker is not installed.
         return error.message
-    marks.append(_milliseconds())
+    marks.append(milliseconds())
     code_object = gemm(target)
-    marks.append(_milliseconds())
+    marks.append(milliseconds())
     assert code_object.startswith(b"\x7fELF") and target.encode() in code_object
     return {
         phase: {clock: after[n] - before[n] for n, clock in enumerate(CLOCKS)}

@@ -17,6 +17,7 @@ from cktile_jit.passes.cooperation import keep_lanes_together
 from cktile_jit.passes.fences import place_fences
 from cktile_jit.passes.graph import Graph
 from cktile_jit.passes.marks import remove_marks
+from cktile_jit.passes.pressure import note_crowding
 from cktile_jit.passes.waits import place_waits
 from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields, index_dtype
 from cktile_jit.targets import Target, targeting
@@ -46,6 +47,7 @@ def stage(
         remove_marks(kernel)
         if "amdgcn" in target.features:
             keep_lanes_together(kernel)
+            note_crowding(kernel, trace.findings.loads)
 
     found = trace.findings
     block_size = settle_block_size(trace, block_size)

@@ -17,6 +17,7 @@ _LIBRARIES = sys.stdlib_module_names | {"cktile_jit", "numba", "llvmlite", "nump
 #: Kernels that live in the package are written as a user's are, and are treated alike.
 _OWN_KERNELS = tuple(f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest"))
 _kernel_boundaries: set[CodeType] = set()
+_transparent: set[CodeType] = set()
 
 
 class Location(NamedTuple):
@@ -78,6 +79,18 @@ def kernel_boundary(function: Function) -> Function:
     """Mark the function that runs a kernel's body: call chains end there."""
     _kernel_boundaries.add(function.__code__)
     return function
+
+
+def transparent(function: Function) -> Function:
+    """Mark a function that only passes on a call of the user's."""
+    _transparent.add(function.__code__)
+    return function
+
+
+def is_our_frame(frame: FrameType) -> bool:
+    """Whether the library runs it for purposes of its own."""
+    is_ours = _package(frame.f_globals.get("__name__")) == "cktile_jit"
+    return is_ours and frame.f_code not in _transparent
 
 
 def user_locations() -> tuple[Location, ...]:

@@ -22,6 +22,8 @@ ASSERT_SYMBOL = "cktile_assert"
 #: in turn (for a tile, each of the lane's elements), and once with slot 0 if it has none. An
 #: assertion calls it first for the values that its message quotes.
 PRINT_SYMBOL = "cktile_print"
+#: The attribute of a kernel that holds more than its registers can.
+CROWDED = "cktile-crowded"
 
 #: Starts a comment that the module leaves in AMDGPU assembly, to tell its checker what was meant.
 NOTE = "; cktile: "

@@ -7,7 +7,7 @@ import pytest
 
 import cktile_jit as ck
 from cktile_jit.intrinsics.lanes import first_lane
-from tests.support.programs import refused
+from tests.support.programs import refused, staged
 
 X = np.zeros((8, 256), np.float32)
 
@@ -76,12 +76,18 @@ def test_a_tile_cannot_leave_a_loops_rehearsal_in_a_cache(one_target):
 
 
 @pytest.mark.parametrize("function", [numba.njit(lambda x: x + 1), first_lane(ck.int32)])
-def test_an_unmarked_helper_that_calls_numba_is_told_to_be_marked(function):
-    def helper(x):
-        return function(x)  # here
+def test_numba_is_called_from_a_helper_but_not_from_an_unmarked_property(function, one_target):
+    class Lane:
+        @property
+        def mapped(self):
+            return function(ck.thread_id())  # here
 
-    with refused("mark this helper `@tile_function`", helper):
-        ck.tile_kernel(lambda: helper(ck.thread_id())).compile(target="gfx942")
+    def helper(t, n):
+        return function(t)
+
+    assert staged(helper) == staged(ck.tile_function(helper))
+    with refused("mark this helper `@tile_function`", Lane.mapped.fget):
+        staged(lambda t, n: Lane().mapped)
 
 
 def test_static_print_prints_once_however_often_a_loop_is_tried(capsys):
@@ -93,7 +99,7 @@ def test_static_print_prints_once_however_often_a_loop_is_tried(capsys):
             ck.static_print("total is a", total)
 
     kernel.compile(X, target="gfx942")
-    assert capsys.readouterr().out == "total is a run-time int32\n"
+    assert capsys.readouterr().out == "total is a run-time int64\n"
 
 
 def test_print_and_assert_cost_a_gpu_nothing():

@@ -10,12 +10,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cktile_jit.errors import TileError
+from cktile_jit.module import CROWDED
 from cktile_jit.targets import AMDGCN, NVPTX, Target
 
 #: Staging leaves straight-line vector code, so the mid-end only tidies up: at this level it inlines
 #: and runs SROA, early CSE, instcombine, simplifycfg, loop rotation and LICM. The vectorisers are
 #: off, and so is unrolling, which is staging's to do.
 MID_END_LEVEL = 1
+
+
+def allocator_option(llvm_ir: str) -> str:
+    """For a crowded kernel it turns eviction off, and else it restores LLVM's default.
+
+    It holds for a whole process, so it is only ever set in one of `llvm_process`.
+    """
+    return f"-regalloc-eviction-max-interference-cutoff={1 if CROWDED in llvm_ir else 10}"
+
 
 #: LLVM's target features for each triple. PTX 8.0 would bring `add.s16x2`, whose constant operand
 #: the assemblers of CUDA 12.9 and 13.0 can turn into zero.

@@ -11,15 +11,22 @@ from cktile_jit.emit.hooks import hand_over, require
 from cktile_jit.emit.operators import FORMAT_MARK, Operand
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, constant
-from cktile_jit.errors import TileError
+from cktile_jit.errors import TileError, transparent
 from cktile_jit.module import Printed
 
 
 def static_print(*values: Any, sep: str = " ") -> None:
     """Print once, while the kernel is compiled. A run-time value shows as its type."""
-    parts = _parts(sep.join(map(str, values)))
-    text = "".join(part if isinstance(part, str) else repr(part[0]) for part in parts)
-    current_trace().findings.output.append(text)
+    current_trace().findings.output.append(with_types(sep.join(map(str, values))))
+
+
+def with_types(text: str) -> str:
+    """The text, with each run-time value that was formatted into it shown as its type."""
+    return "".join(part if isinstance(part, str) else repr(part[0]) for part in _parts(text))
+
+
+def is_printed_at_run_time(values: tuple[Any, ...]) -> bool:
+    return any(FORMAT_MARK in _text(value) for value in values)
 
 
 def note_fallback(reason: str) -> None:
@@ -74,6 +81,7 @@ def raised(error: Any) -> Any:
     )
 
 
+@transparent
 def _text(value: Any) -> str:
     """`str(value)`, with marks for the run-time values in it."""
     if type(value) not in (tuple, list):

@@ -11,7 +11,7 @@ from cktile_jit.dtypes import DType, float32, is_float, is_integer, is_signed, u
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.hooks import require
 from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
-from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.trace import current_trace, is_staging
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
 
@@ -38,6 +38,8 @@ def apply(operation: str, *operands: Any) -> Any:
         return exact
     if operation in _ROUNDED and (exact := _past_a_narrow_float(operation, *operands)) is not None:
         return exact
+    if operation == "power" and all(map(_is_integer, operands)):
+        _require_a_whole_power(operands[1])
     leader: Any = Operand
     for operand in operands:
         if isinstance(operand, Operand) and operand._rank > leader._rank:
@@ -59,6 +61,16 @@ def _compare_mixed_signs(operation: str, a: Any, b: Any) -> Any:
             as_unsigned = apply(operation, *(unsigned, signed.astype(uint64))[::order])
             return apply("where", signed < 0, if_negative, as_unsigned)
     return None
+
+
+def _is_integer(value: Any) -> bool:
+    return not is_float(value.dtype) if hasattr(value, "dtype") else isinstance(value, int)
+
+
+def _require_a_whole_power(exponent: Any) -> None:
+    if isinstance(exponent, Operand) and exponent._facts_here().in_type(exponent.dtype).low < 0:
+        remedy = " is a fraction; make the base a float"
+        require(exponent >= 0, "an integer to the power of ", (exponent, ""), remedy)
 
 
 _ROUNDED = COMPARISONS | {"add", "subtract", "multiply", "divide", "floor_divide", "remainder"}
@@ -111,6 +123,13 @@ _DERIVED: dict[str, Callable[..., Any]] = {
     "logical_or": lambda x, y: (x != 0) | (y != 0),
     "logical_xor": lambda x, y: (x != 0) ^ (y != 0),
 }
+
+
+def refusal(message: str) -> TileError:
+    """It counts as an operation, so that a helper's `try` cannot swallow it unseen."""
+    if is_staging():
+        current_trace().count_operation()
+    return TileError(message)
 
 
 def _operator(operation: str) -> Binary:
@@ -231,14 +250,14 @@ class Operand:
         return f"{FORMAT_MARK}{len(formatted) - 1}{FORMAT_MARK}"
 
     def __index__(self) -> NoReturn:
-        raise TileError(
+        raise refusal(
             f"a JIT-time value is needed here, but this is a {self!r}. For a loop's index, loop "
             "over `static_range`; for an argument or an array's length, pass it as a keyword-only "
             "parameter; for a helper's `range`, mark the helper `@tile_function`"
         )
 
     def __float__(self) -> NoReturn:
-        raise TileError(
+        raise refusal(
             f"a JIT-time number is needed here, but this is a {self!r}. Use `.astype(dtype)` and "
             "cktile_jit's maths (`ck.exp`, `ck.sqrt`), or mark the helper `@tile_function`"
         )

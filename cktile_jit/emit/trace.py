@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -75,6 +76,8 @@ class Findings:
     writes: dict[int, tuple[Location, ...]] = field(default_factory=dict)
     grid_axes: set[int] = field(default_factory=set)
     fallbacks: list[Fallback] = field(default_factory=list)
+    #: What has been loaded from global memory, each with its size in bits.
+    loads: list[tuple[ir.Value, int]] = field(default_factory=list)
     #: Index arithmetic that has been emitted, for later accesses to share.
     emitted: dict[Any, Any] = field(default_factory=dict)
     #: Lines for the user's terminal, shown once the kernel is staged.
@@ -104,6 +107,12 @@ class Trace:
         self.conflicts: dict[str, str] = {}
         #: Run-time values that were formatted into strings, for `print` to find.
         self.formatted: list[tuple[Any, str]] = []
+        #: By id, the copies that stand for different objects on different paths; and the
+        #: iterators of which a run-time jump decides how far they have got.
+        self.joined: dict[int, Any] = {}
+        self.spent: dict[int, Any] = {}
+        #: How many products, moves of windows, accesses and global stores have been staged.
+        self.tally: Counter[str] = Counter()
         #: The indices that were made as `(base + offset) % modulus`.
         self.residues: dict[ir.Value, Residue] = {}
         #: The branches at which a wave's lanes may part; and the blocks in which all the lanes of

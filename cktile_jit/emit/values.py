@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
@@ -25,7 +26,7 @@ from cktile_jit.dtypes import (
 from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
 from cktile_jit.emit.folding import converted, fitted
 from cktile_jit.emit.hooks import require
-from cktile_jit.emit.operators import Operand, apply, require_that_it_fits
+from cktile_jit.emit.operators import Operand, apply, refusal, require_that_it_fits
 from cktile_jit.emit.promotion import (
     COMPARISONS,
     PREDICATES,
@@ -36,9 +37,9 @@ from cktile_jit.emit.promotion import (
     kind_of_number,
     typing,
 )
-from cktile_jit.emit.trace import Residue, current_trace
+from cktile_jit.emit.trace import Residue, current_trace, is_staging
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.errors import TileError
+from cktile_jit.errors import TileError, is_our_frame
 from cktile_jit.intrinsics import arithmetic, casts
 from cktile_jit.intrinsics.types import Register, llvm_type, register_type
 
@@ -162,13 +163,16 @@ class Scalar(Operand, Value):
         return result
 
     def __bool__(self) -> NoReturn:
-        raise TileError(
+        raise refusal(
             f"Python cannot branch on a {self!r} here. If this is a helper, mark it "
-            "`@tile_function`. A comprehension's filter, `match`, a comparison of tuples and "
+            "`@tile_function`. A comprehension's filter, a comparison of tuples and "
             "library code are never staged: use `if`, `where`, `minimum` or `maximum`"
         )
 
     def __repr__(self) -> str:
+        """To a kernel's own code, it stands for the number's digits, which only `print` gets."""
+        if is_staging() and not is_our_frame(sys._getframe(1)):
+            return format(self)
         return f"run-time {self.dtype}"
 
 

@@ -1,6 +1,8 @@
-"""The front end: Python's syntax and state.
+"""The front end: what a rewritten function calls as it runs, and Python's state.
 
-functions, rewrite          source -> the same function, with its control flow as calls
-branches, loops, labels     those calls: fold, or emit blocks
-snapshots, shapes, joins    Python's state -> phis
+functions, helpers             a `@tile_function`, and the hooks that its code is given
+branches, cases, loops, labels control flow: it folds, or emits blocks
+snapshots, shapes, joins       Python's state -> phis
+calls, builtins, ranges        what may be called, and with run-time values
+unknowns, dropped              what Python would get wrong in silence
 """

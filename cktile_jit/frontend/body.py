@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from cktile_jit.emit.debugging import with_types
 from cktile_jit.emit.operators import UNSTAGED_NUMBA_CALL
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import describe
@@ -45,6 +46,7 @@ def _run(body: Callable[..., Any], arguments: list[Any], constants: Mapping[str,
     try:
         return body(*arguments, **constants)
     except TileError as error:
+        error.message = with_types(error.message)
         # The message has the user's lines. The frames between them are of no help.
         raise error.with_traceback(None) from error.__cause__
     except Exception as error:
@@ -58,7 +60,7 @@ def _run(body: Callable[..., Any], arguments: list[Any], constants: Mapping[str,
         if isinstance(error, RecursionError):
             message = "calls are inlined, so recursion must end at JIT time; write a loop"
             raise TileError(message, where) from None
-        message = f"{type(error).__name__}: {error}"
+        message = with_types(f"{type(error).__name__}: {error}")
         if re.search(r"'(Array|TensorView|TileWindow)'", message):
             message += f"\n{_NOT_DATA}"
         raise TileError(message, where) from error

@@ -6,11 +6,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-from cktile_jit.dtypes import bool_, is_float, uint64
+from cktile_jit.dtypes import is_float, uint64
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, as_python_int, truth
 from cktile_jit.frontend.labels import Label, Unreachable, inside, join_edges, run_labelled
-from cktile_jit.frontend.snapshots import Snapshot, read, variables
+from cktile_jit.frontend.snapshots import Snapshot
+from cktile_jit.frontend.unknowns import compared
+from cktile_jit.heap.reach import roots_of
+from cktile_jit.heap.sorts import contents
 
 Block: TypeAlias = Callable[[], Any]
 
@@ -23,7 +26,7 @@ def branch(condition: Any, then: Block | None, otherwise: Block | None = None) -
         return taken() if taken else None
 
     trace = current_trace()
-    entry = Snapshot(variables(then, otherwise))
+    entry = Snapshot(roots_of(then, otherwise))
     label = Label("if", entry, run_time=True, uniform=condition.uniform)
     blocks = [trace.new_block(name, [trace.builder.block]) for name in ("then", "else")]
     choice = trace.builder.cbranch(condition.ir, *blocks)
@@ -75,6 +78,7 @@ def chain(left: Any, *links: tuple[Callable[[Any, Any], Any], Block]) -> Any:
 
 def contains(item: Any, container: Collection[Any]) -> Any:
     """`item in container`."""
+    item, container = compared(item), compared(container)
     if isinstance(container, range) and isinstance(item, Scalar):
         if not container:
             return False
@@ -90,20 +94,12 @@ def contains(item: Any, container: Collection[Any]) -> Any:
     return found
 
 
-def identical(a: Any, b: Any) -> Any:
-    """`a is b`. A run-time boolean is `True` or `False` only at run time."""
-    for flag, other in ((a, b), (b, a)):
-        if isinstance(flag, Scalar) and flag.dtype == bool_ and isinstance(other, bool):
-            return flag == other
-    return a is b
-
-
 def returning(body: Block, own_variables: Collection[str]) -> Any:
     """Run the body of a function that returns from inside other statements."""
     # The function's variables end with it, but the objects in them may be the caller's.
     roots = [
         (name, value)
-        for name, shared in variables(body)
-        for value in (read(shared).values() if name in own_variables else [shared])
+        for name, shared in roots_of(body)
+        for value in (contents(shared).values() if name in own_variables else [shared])
     ]
     return run_labelled(Label("return", Snapshot(roots)), body)

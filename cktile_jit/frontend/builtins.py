@@ -1,4 +1,4 @@
-"""What Python's built-in functions, `math` and Numba functions do when given run-time values."""
+"""What Python's built-in functions and `math` do when given run-time values."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import partial, reduce
 from typing import Any
 
 from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint32, uint64
-from cktile_jit.emit.debugging import assertion, kernel_print
+from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.operators import Operand, apply
 from cktile_jit.emit.promotion import is_number
 from cktile_jit.emit.values import (
@@ -16,7 +16,6 @@ from cktile_jit.emit.values import (
     Value,
     as_python_int,
     as_scalar,
-    call,
     convert,
     describe,
     kind_of,
@@ -24,32 +23,16 @@ from cktile_jit.emit.values import (
 )
 from cktile_jit.errors import TileError
 from cktile_jit.frontend.ranges import Range
-from cktile_jit.numba_bridge.recognition import is_numba_function
+from cktile_jit.frontend.unknowns import identity_of, is_instance, type_of
 
 
-def staged_callee(function: Any) -> Any:
-    """What a kernel calls in place of `function`, which is nearly always that itself."""
-    replacement = _REPLACEMENTS.get(id(function))
-    if replacement is not None:
-        return replacement
-    return partial(_call_numba, function) if is_numba_function(function) else function
-
-
-def _is_run_time(values: Iterable[Any]) -> bool:
+def is_run_time(values: Iterable[Any]) -> bool:
     return any(isinstance(value, Operand | Value) for value in values)
-
-
-def _call_numba(function: Any, *arguments: Any, **named: Any) -> Any:
-    if named:
-        raise TileError(f"pass {', '.join(named)} by position: this is a Numba function")
-    if any(isinstance(x, Operand) and not isinstance(x, Scalar) for x in arguments):
-        raise TileError("a Numba function takes scalars; apply it to a tile with `sweep_tile`")
-    return call(function, *arguments)
 
 
 def _extreme(builtin: Callable[..., Any], operation: str) -> Callable[..., Any]:
     def pick(best: Any, other: Any) -> Any:
-        if not _is_run_time((best, other)):
+        if not is_run_time((best, other)):
             return builtin(best, other)
         if any(isinstance(x, float) or is_float(getattr(x, "dtype", int64)) for x in (best, other)):
             # Python keeps the first unless the second beats it, which a NaN never does.
@@ -140,7 +123,7 @@ def _is_narrow_integer(x: Any) -> bool:
 
 
 def _log(x: Any, base: Any = None) -> Any:
-    log = _if_run_time(math.log, partial(_math, "log"))
+    log = if_run_time(math.log, partial(_math, "log"))
     return log(x) if base is None else log(x) / log(base)
 
 
@@ -150,8 +133,8 @@ def _range(*bounds: Any) -> Range:
     return Range(0, *bounds) if len(bounds) == 1 else Range(*bounds)
 
 
-def _if_run_time(builtin: Callable[..., Any], staged: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **named: (staged if _is_run_time(args) else builtin)(*args, **named)
+def if_run_time(builtin: Callable[..., Any], staged: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **named: (staged if is_run_time(args) else builtin)(*args, **named)
 
 
 _SAME_IN_MATH = (
@@ -171,11 +154,14 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     math.pow: lambda x, y: (x * 1.0) ** y,
     **{getattr(math, name): partial(_math, name) for name in _SAME_IN_MATH.split()},
 }
-_REPLACEMENTS: dict[int, Callable[..., Any]] = {
+#: By the id of what each stands for.
+REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(min): _extreme(min, "minimum"),
     id(max): _extreme(max, "maximum"),
     id(any): _quantifier(True, "bitwise_or"),
     id(all): _quantifier(False, "bitwise_and"),
-    id(print): kernel_print,
-    **{id(known): _if_run_time(known, staged) for known, staged in _ON_RUN_TIME_VALUES.items()},
+    id(id): identity_of,
+    id(isinstance): is_instance,
+    id(type): lambda *args, **named: type_of(*args) if len(args) == 1 else type(*args, **named),
+    **{id(known): if_run_time(known, staged) for known, staged in _ON_RUN_TIME_VALUES.items()},
 }

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -14,7 +15,9 @@ from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform, uniformity
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.frontend.shapes import Arrival, Mismatch, Shape, scalar_shape
-from cktile_jit.frontend.snapshots import VARIABLE, Snapshot, item_name, read, update
+from cktile_jit.frontend.snapshots import Snapshot, are_same, update
+from cktile_jit.heap.reach import Reach
+from cktile_jit.heap.sorts import VARIABLE, Slot, contents, item_name
 
 
 class Edge(NamedTuple):
@@ -28,30 +31,59 @@ class Edge(NamedTuple):
 
 
 class StateShape:
-    """The shapes of all that was reachable at `entry`, over the paths absorbed so far."""
+    """The shapes of what differs between paths, in the holders that all of them share."""
 
-    def __init__(self, entry: Snapshot, first: Snapshot) -> None:
-        self._entry = entry
-        self._shapes = {
-            holder: {key: Shape(x, first) for key, x in first.records[holder].contents.items()}
-            for holder in entry.records
-        }
+    def __init__(self, first: Snapshot, shared: Iterable[Hashable]) -> None:
+        self._first, self.shared = first, dict.fromkeys(shared)
+        self._shapes: dict[Hashable, dict[Any, Shape]] = {}
+
+    def _open(self, identity: Hashable) -> dict[Any, Shape]:
+        if identity not in self._shapes:
+            held = self._first.records[identity].contents
+            self._shapes[identity] = {key: Shape(x, self._first) for key, x in held.items()}
+        return self._shapes[identity]
 
     def carry(self, variable: CellType, example: Any) -> None:
         """Make a variable a phi from the start, like `example`."""
-        self._shapes[id(variable)][VARIABLE] = scalar_shape(example, self._entry)
+        self._open(id(variable))[VARIABLE] = scalar_shape(example, self._first)
+
+    def grow_like(self, earlier: StateShape) -> None:
+        """Carry what an earlier attempt at the same loop carried under the same names."""
+        ours, arrival = self._by_name(), Arrival(self._first, self.shared)
+        for name, identity in earlier._by_name().items():
+            if identity in earlier._shapes and name in ours:
+                shapes = self._open(ours[name])
+                for key, old in earlier._shapes[identity].items():
+                    if type(shapes.get(key)) is Shape:
+                        with suppress(Mismatch):
+                            shapes[key] = old.restarted(shapes[key], arrival)
+
+    def _by_name(self) -> dict[tuple[str, int], Hashable]:
+        found: dict[tuple[str, int], Hashable] = {}
+        counts: Counter[str] = Counter()
+        for identity, (_, name, _) in self._first.records.items():
+            counts[name] += 1
+            found[name, counts[name]] = identity
+        return found
+
+    def notice(self, snapshot: Snapshot) -> None:
+        """Take on the holders in which this path differs from the first."""
+        first = self._first.records
+        for identity in self.shared:
+            if not are_same(first[identity].contents, snapshot.records[identity].contents):
+                self._open(identity)
 
     def absorb(self, arrival: Arrival) -> bool:
-        """Cover one more path. Says whether any shape had to grow."""
+        """Cover one more path, which it has noticed. Says whether any shape had to grow."""
         grew = False
         for identity, shapes in self._shapes.items():
-            holder, name, _ = self._entry.records[identity]
-            contents = arrival.snapshot.records[identity].contents
-            for key in {**shapes, **contents}:
+            holder, name, _ = self._first.records[identity]
+            held = arrival.snapshot.records[identity].contents
+            for key in {**shapes, **held}:
                 problem = "is not assigned on every path; give it a value beforehand"
-                if key in shapes and key in contents:
+                if key in shapes and key in held:
                     try:
-                        shape = shapes[key].unify(contents[key], arrival)
+                        shape = shapes[key].unify(held[key], arrival)
                     except Mismatch as mismatch:
                         problem = str(mismatch)
                     else:
@@ -78,8 +110,8 @@ class StateShape:
         """Make the joined state Python's own, and give its phis."""
         phis: list[ir.PhiInstr] = []
         for identity, shapes in self._shapes.items():
-            contents = {key: shape.build(phis) for key, shape in shapes.items()}
-            update(self._entry.records[identity].holder, contents)
+            joined = {key: shape.build(phis) for key, shape in shapes.items()}
+            update(self._first.records[identity].holder, joined)
         return phis
 
     def feed(self, snapshot: Snapshot) -> list[ir.Value]:
@@ -92,11 +124,11 @@ class StateShape:
 
     def guard_aliases(self, result: Shape | None = None, joined: Any = None) -> None:
         """`x = a if c else b` copies the list. Writing to any of the three would miss another."""
-        records = self._entry.records
+        records = self._first.records
         joined_values = [("result", result, joined)] if result else []
         for identity, shapes in self._shapes.items():
             holder, name, _ = records[identity]
-            now = read(holder)
+            now = contents(holder)
             joined_values += [
                 (item_name(holder, name, key), shape, now[key]) for key, shape in shapes.items()
             ]
@@ -104,8 +136,10 @@ class StateShape:
         sources = Counter((id(path), id(x)) for _, originals, _ in copies for path, x in originals)
         if not sources:
             return
-        variables = (r for r in records.values() if isinstance(r.holder, CellType))
-        named = Snapshot((name, holder) for holder, name, _ in variables).records
+        variables = (
+            r for r in map(records.__getitem__, self.shared) if type(r.holder) in (CellType, Slot)
+        )
+        named = Reach((name, holder) for holder, name, _ in variables).holders
         for name, originals, copy in copies:
             aliased = [x for path, x in originals if sources[id(path), id(x)] > 1 or id(x) in named]
             if aliased:
@@ -127,7 +161,7 @@ def _forbid_changes(frozen: Snapshot, name: str) -> None:
     current_trace().findings.last_checks.append(check)
 
 
-def join(entry: Snapshot, edges: Sequence[Edge]) -> Any:
+def join(edges: Sequence[Edge]) -> Any:
     """Go on where `edges` meet, and give the join of their values."""
     trace, (first, *others) = current_trace(), edges
     builder = trace.builder
@@ -136,11 +170,16 @@ def join(entry: Snapshot, edges: Sequence[Edge]) -> Any:
         builder.position_at_end(first.block)
         return first.value
 
-    state, result = StateShape(entry, first.snapshot), Shape(first.value, first.snapshot)
+    shared = (
+        key for key in first.snapshot.records if all(key in x.snapshot.records for x in others)
+    )
+    state, result = StateShape(first.snapshot, shared), Shape(first.value, first.snapshot)
     uniform = uniformity(*edges)
     for edge in others:
-        entry.check_alike(first.snapshot, edge.snapshot)
-        arrival = Arrival(edge.snapshot, entry, uniform)
+        first.snapshot.check_alike(edge.snapshot)
+        state.notice(edge.snapshot)
+    for edge in others:
+        arrival = Arrival(edge.snapshot, state.shared, uniform)
         state.absorb(arrival)
         try:
             result = result.unify(edge.value, arrival)

@@ -31,6 +31,7 @@ from cktile_jit.frontend.labels import (
     run_labelled,
     waiting_jumps,
 )
+from cktile_jit.frontend.lessons import Lesson, lesson_for
 from cktile_jit.frontend.ranges import (
     Range,
     as_counters,
@@ -40,7 +41,9 @@ from cktile_jit.frontend.ranges import (
     has_more,
 )
 from cktile_jit.frontend.shapes import Arrival
-from cktile_jit.frontend.snapshots import Snapshot, variables
+from cktile_jit.frontend.snapshots import Snapshot
+from cktile_jit.frontend.unknowns import spend, used
+from cktile_jit.heap.reach import roots_of
 
 #: An unrolled loop is judged by its first iterations, and refused at once if far over the limits.
 _SAMPLE, _MARGIN = 8, 3
@@ -56,13 +59,18 @@ def for_(
     def unroll() -> None:
         trace = current_trace()
         start = trace.findings.operations, trace.findings.iterations
-        for done, item in enumerate(iterable):
+        waiting = waiting_jumps()
+        for done, item in enumerate(used(iterable)):
             if done == _SAMPLE and not jumps and isinstance(iterable, Sized):
                 trace.refuse_if_repeated(start, len(iterable) // (_MARGIN * _SAMPLE))
             trace.count_iterations()
             if "break" in jumps:
                 _join_at_the_end(item)
-            _iteration(body, jumps, item)
+            try:
+                _iteration(body, jumps, item)
+            finally:
+                if waiting_jumps() > waiting:
+                    spend(iterable)
 
     if isinstance(iterable, Range):
         count = _count if iterable.unroll == 1 else _count_in_groups
@@ -76,39 +84,44 @@ def for_(
 
 def while_(test: Block | None, body: Block, orelse: Block | None, jumps: Collection[str]) -> None:
     """A `while` statement. `test` is None for `while True`."""
-    trace = current_trace()
+    trace, lesson = current_trace(), lesson_for(body.__code__)
 
     def once() -> None:
         _iteration(body, jumps)
         _done_unless(test() if test else True)
 
-    def run() -> None:
-        start, roll_back = Snapshot(variables(test, body)), trace.checkpoint()
-        first = True
-        while True:
+    def unroll() -> None:
+        start, roll_back = Snapshot(roots_of(test, body)), trace.checkpoint()
+        for done in itertools.count():
             condition = truth(test()) if test else True
             _done_unless(condition)
             if isinstance(condition, Scalar):
-                break
+                return
             trace.count_iterations()
-            tested, waiting = Snapshot(variables(test) if jumps else ()), waiting_jumps()
+            tested, waiting = Snapshot(roots_of(test) if jumps else ()), waiting_jumps()
             _iteration(body, jumps)
             # If the test will never change, only a run-time jump can end the loop.
             if (waiting_jumps() > waiting or not (test or jumps)) and tested.is_current():
-                if first:
+                lesson.repeats_at_once = not done
+                if not done:
                     roll_back()
                     start.restore()
-                    _done_unless(test() if test else True)
-                break
-            first = False
-        _repeat(once, Snapshot(variables(test, body)), body)
+                return
+
+    def run() -> None:
+        if not lesson.repeats_at_once:
+            with lesson.attempt():
+                unroll()
+        if lesson.repeats_at_once:
+            _done_unless(test() if test else True)
+        _repeat(once, Snapshot(roots_of(test, body)), body, lesson)
 
     _loop(run, body, orelse, test)
 
 
 def _loop(run: Block, body: Any, orelse: Block | None, test: Block | None = None) -> None:
     """The frame of any loop: "done" is before the `else` clause and "break" after it."""
-    entry = Snapshot(variables(test, body, orelse))
+    entry = Snapshot(roots_of(test, body, orelse))
     broken = Label("break", entry)
 
     def whole() -> None:
@@ -122,13 +135,14 @@ def _loop(run: Block, body: Any, orelse: Block | None, test: Block | None = None
 def _join_at_the_end(item: Any) -> None:
     """The body can change an item that none of its variables led to when the loop began."""
     found, (broken, done) = Snapshot([("the loop's item", item)]), open_labels()[-2:]
-    for snapshot in (done.entry, *(edge.snapshot for edge in broken.edges)):
-        snapshot.adopt(found)
+    if not found.records.keys() <= done.entry.records.keys():
+        for snapshot in (done.entry, *(edge.snapshot for edge in broken.edges)):
+            snapshot.adopt(found)
 
 
 def _iteration(body: Callable[..., None], jumps: Collection[str], *item: Any) -> None:
     if "continue" in jumps:
-        entry = Snapshot([*variables(body), ("the loop's item", item)])
+        entry = Snapshot([*roots_of(body), ("the loop's item", item)])
         run_labelled(Label("continue", entry), lambda: body(*item))
     else:
         body(*item)
@@ -152,8 +166,8 @@ def _count(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
         _done_unless(has_more(index, following, stop, step))
         counter.cell_contents = following.but(**known)
 
-    entry = Snapshot([("the loop's index", counter), *variables(body)])
-    _repeat(once, entry, body, {id(counter): start.but(**known)})
+    entry = Snapshot([("the loop's index", counter), *roots_of(body)])
+    _repeat(once, entry, body, lesson_for(body.__code__), {id(counter): start.but(**known)})
 
 
 def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
@@ -174,25 +188,27 @@ def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) 
         for place in range(size):
             iterate_at(number * size + place)
 
-    whole_groups = Label("done", Snapshot(variables(body)))
+    whole_groups = Label("done", Snapshot(roots_of(body)))
     run_labelled(whole_groups, lambda: _count(Range(0, groups), body, group))
     _count(Range(0, rest), body, lambda place: iterate_at(place + groups * size))
 
 
 def _repeat(
-    once: Block, entry: Snapshot, body: Any, seeds: dict[int, Any] | None = None
+    once: Block, entry: Snapshot, body: Any, lesson: Lesson, seeds: dict[int, Any] | None = None
 ) -> NoReturn:
     """Stage `once` as a loop that only jumps leave. `seeds` are variables known to be carried."""
     trace = current_trace()
-    label = Label("loop", entry, run_time=True, uniform=control_uniformity())
+    label = Label("loop", entry, run_time=True, uniform=min(control_uniformity(), lesson.uniform))
 
     def first_state() -> StateShape:
-        state = StateShape(entry, entry)
+        state = StateShape(entry, entry.records)
         for identity, example in (seeds or {}).items():
             state.carry(entry.records[identity].holder, example)
         return state
 
     builder, state = trace.builder, first_state()
+    if lesson.state:
+        state.grow_like(lesson.state)
     roll_back, has_failed, has_tightened = trace.checkpoint(), False, False
     for attempt in itertools.count():
         initial = state.feed(entry)
@@ -204,8 +220,9 @@ def _repeat(
         connect(phis, initial, before)
         state.guard_aliases()
         try:
-            # The first attempt nearly always finds something to carry.
-            with inside(label), rehearsal(attempt == 0) as rehearsed:
+            # A first attempt nearly always finds something to carry.
+            is_first = attempt == 0 and not lesson.state
+            with inside(label), lesson.attempt(), rehearsal(is_first) as rehearsed:
                 once()
                 label.add_edge()
         except Unreachable:
@@ -219,11 +236,13 @@ def _repeat(
             has_failed = grew = True
         else:
             back = label.edges.pop()
-            arrival = Arrival(back.snapshot, entry, back.uniform, round_a_loop=True)
+            arrival = Arrival(back.snapshot, state.shared, back.uniform, round_a_loop=True)
+            state.notice(back.snapshot)
             grew = state.absorb(arrival._replace(widens=True))
             if not grew and not has_tightened and state.wide_integers():
                 # `(stage + 1) % 3` seemed to grow without end, but now shows its bounds.
                 tighter, has_tightened = first_state(), True
+                tighter.notice(back.snapshot)
                 tighter.absorb(arrival)
                 if grew := tighter.wide_integers() < state.wide_integers():
                     state = tighter
@@ -237,6 +256,7 @@ def _repeat(
             break
         roll_back()
         entry.restore()
+    lesson.state, lesson.uniform = state, label.uniform
     raise Unreachable
 
 
@@ -245,7 +265,7 @@ def _assigned_numbers(body: Any, entry: Snapshot) -> list[tuple[CellType, Any]]:
     names = set(_assigned_names(body.__code__))
     return [
         (variable, value)
-        for name, variable in variables(body)
+        for name, variable in roots_of(body)
         if name in names
         for value in entry.contents(variable).values()
         if is_number(value)

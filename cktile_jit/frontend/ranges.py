@@ -42,8 +42,9 @@ class Range:
 
     def __iter__(self) -> Iterator[Any]:
         raise TileError(
-            "a `range` with run-time bounds can only be the iterable of a `for` statement; "
-            "comprehensions, `zip` and `enumerate` need JIT-time bounds"
+            "a `range` with run-time bounds can only be the iterable of a staged `for`; "
+            "comprehensions, `zip` and `enumerate` need JIT-time bounds. If this is a helper, "
+            "mark it `@tile_function`"
         )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -32,8 +33,17 @@ from cktile_jit.emit.values import (
     kind_of,
     known_of,
 )
-from cktile_jit.errors import is_library_module
-from cktile_jit.frontend.snapshots import Contents, Snapshot, is_mutable, write
+from cktile_jit.frontend.snapshots import Snapshot
+from cktile_jit.heap.sorts import (
+    ATTRIBUTES,
+    Contents,
+    Sort,
+    assign,
+    bits_of,
+    has_items,
+    is_ours,
+    sort_of,
+)
 from cktile_jit.intrinsics.types import llvm_type
 from cktile_jit.layout import TensorDescriptor, Transform
 
@@ -52,8 +62,8 @@ class Arrival(NamedTuple):
     """How a value comes to a join."""
 
     snapshot: Snapshot
-    #: The state before the paths parted. Its objects are joined item by item, in place.
-    entry: Snapshot
+    #: The holders that every path has. They are joined item by item, in place.
+    shared: Container[Hashable]
     #: Among which threads all come by the same path.
     uniform: Uniform = Uniform.IN_BLOCK
     #: Whether it comes round a loop, at whose end the builder stands.
@@ -120,6 +130,10 @@ class Shape:
         """How many of its phis hold an integer of Python's in 64 bits."""
         return 0
 
+    def restarted(self, fresh: Shape, arrival: Arrival) -> Shape:
+        """`fresh`, which has covered only its own example, with phis wherever this has them."""
+        return fresh
+
 
 def scalar_shape(example: Any, snapshot: Snapshot) -> Shape:
     """The shape of a phi about which as much is known as about `example`."""
@@ -167,6 +181,9 @@ class _ScalarPhi(Shape):
 
     def wide_integers(self) -> int:
         return self.kind == (int64, True)
+
+    def restarted(self, fresh: Shape, arrival: Arrival) -> Shape:
+        return self.unify(fresh.example, arrival) if _is_scalar(fresh.example) else fresh
 
 
 Number: TypeAlias = tuple[Kind, Facts]
@@ -240,6 +257,9 @@ class _RegistersPhi(Shape):
     def wide_integers(self) -> int:
         return self.kind == (int64, True)
 
+    def restarted(self, fresh: Shape, arrival: Arrival) -> Shape:
+        return self.unify(fresh.example, arrival)
+
     def _phi_dtype(self, group: tuple[int, ...]) -> DType:
         """The back ends give each byte of a phi a register of its own, so bytes go as words."""
         bits = bit_width(self.kind.dtype)
@@ -288,6 +308,8 @@ class _Compound(Shape):
             return fields
         if type(value) is not type(first) or snapshot.contents(value).keys() != self.parts.keys():
             raise Mismatch(first, value)
+        if bits_of(value) != bits_of(first):
+            raise Mismatch(first, value)
         if isinstance(value, dict) and list(snapshot.contents(value)) != list(self.parts):
             raise Mismatch(first, value, "give the keys one order")
         return snapshot.contents(value)
@@ -314,9 +336,12 @@ class _Compound(Shape):
         first = self.example
         contents = {key: part.build(phis) for key, part in self.parts.items()}
         if isinstance(first, tuple):
-            return tuple.__new__(type(first), contents.values())
-        joined = copy.copy(first) if isinstance(first, list | dict) else object.__new__(type(first))
-        write(joined, contents)
+            items = (part for key, part in contents.items() if key is not ATTRIBUTES)
+            joined = tuple.__new__(type(first), items)
+        else:
+            joined = copy.copy(first) if has_items(first) else object.__new__(type(first))
+        assign(joined, contents)
+        current_trace().joined[id(joined)] = joined
         return joined
 
     def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
@@ -325,11 +350,24 @@ class _Compound(Shape):
             require_that_it_fits(value, phi.kind.dtype)
         return [x for key, part in self.parts.items() for x in part.feed(theirs[key], snapshot)]
 
+    def restarted(self, fresh: Shape, arrival: Arrival) -> Shape:
+        first, now = self.example, fresh.example
+        if isinstance(first, Operand):  # A tile, all of whose run-time part is a phi.
+            return self.unify(now, arrival)
+        if type(now) is not type(first) or fresh.snapshot.contents(now).keys() != self.parts.keys():
+            return fresh
+        arrival = arrival._replace(in_tile_layer=arrival.in_tile_layer or isinstance(now, Carried))
+        parts = {
+            key: self.parts[key].restarted(Shape(part, fresh.snapshot), arrival)
+            for key, part in fresh.snapshot.contents(now).items()
+        }
+        return _Compound(now, fresh.snapshot, parts, [(fresh.snapshot, now)])
+
     def wide_integers(self) -> int:
         return sum(part.wide_integers() for part in self.parts.values())
 
     def copied(self) -> list[tuple[Snapshot, Any]]:
-        own = self.originals if is_mutable(self.example) else []
+        own = self.originals if sort_of(self.example) is Sort.HOLDER else []
         return own + [original for part in self.parts.values() for original in part.copied()]
 
 
@@ -349,25 +387,26 @@ def _uniform(value: Any) -> Uniform:
 
 
 def _has_parts(value: Any) -> bool:
-    if isinstance(value, Carried | TensorDescriptor | Transform):
-        return True
-    if dataclasses.is_dataclass(type(value)):
-        return not is_library_module(type(value).__module__)
-    return isinstance(value, tuple) or is_mutable(value)
+    if is_ours(value) and not isinstance(value, tuple):
+        return isinstance(value, Carried | TensorDescriptor | Transform)
+    sort = sort_of(value)
+    is_plain = isinstance(value, tuple) or dataclasses.is_dataclass(value)
+    return sort is Sort.HOLDER or (sort is Sort.RECORD and is_plain)
 
 
 def _same(first: Any, second: Any, snapshot: Snapshot, arrival: Arrival) -> bool:
     """Whether either value can stand for the other. Numbers must agree in type and bits."""
-    if first is second and (id(first) in arrival.entry.records or isinstance(first, Carried)):
+    if first is second and (id(first) in arrival.shared or isinstance(first, Carried)):
         return True
     if type(first) is not type(second) or isinstance(first, Value | Registers):
         return first is second
     if is_number(first):
         return repr(first) == repr(second)
     if not _has_parts(first):
-        return first is second or (first == second) is True
-    if first is not second and is_mutable(first):
-        return False
+        is_value = sort_of(first) in (Sort.ATOM, Sort.RECORD)
+        return first is second or (is_value and (first == second) is True)
+    if first is not second and not (isinstance(first, tuple) or is_ours(first)):
+        return False  # `is` can tell them apart.
     ours, theirs = snapshot.contents(first), arrival.snapshot.contents(second)
     return ours.keys() == theirs.keys() and all(
         _same(ours[key], theirs[key], snapshot, arrival) for key in ours

@@ -5,4 +5,5 @@ masks         names the lanes that such a fence waits for, on NVIDIA's GPUs
 waits         counts the copies to LDS that each wait may leave in flight
 barriers      promises NVIDIA's GPUs that the block meets at each barrier as one, where it does
 cooperation   keeps matrix and cross-lane instructions under the mask that the source gives them
+pressure      notes a kernel that is certain to spill, so that LLVM does not try too hard
 """

@@ -6,59 +6,44 @@ containers, instances, and the globals, cells and defaults that functions name.
 
 from __future__ import annotations
 
+import os
 import struct
-from argparse import Namespace
-from collections.abc import Callable, Hashable, Iterable
-from enum import Enum
-from functools import cached_property, partial
-from types import (
-    FunctionType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property, lru_cache, partial
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from cktile_jit.errors import TileError
 from cktile_jit.forks import Lock
-from cktile_jit.runtime.introspection import (
-    CONTAINERS,
-    OURS,
-    UNSET,
-    VALUES,
+from cktile_jit.heap.mentions import OUTLINE, mentions
+from cktile_jit.heap.origins import OURS, has_fixed_code, is_fixed, package_of
+from cktile_jit.heap.reach import Reach, Root, data_in_use
+from cktile_jit.heap.sorts import (
+    UNSEEN,
     Identity,
-    array_contents,
-    attribute_ids,
-    attributes_of,
-    cell_contents,
-    has_fixed_code,
-    is_fixed,
-    is_handwritten,
-    is_open,
-    item_ids,
-    items_of,
-    names_read,
-    own_attributes,
-    package_of,
+    Sort,
+    bits_of,
+    contents,
+    is_cheap,
+    is_decorator,
+    referents,
+    sort_of,
+    state_of,
 )
-from cktile_jit.runtime.watches import Watches
+from cktile_jit.runtime.watches import UNSET, Watches
 
 #: Values of these types are their own keys: none equals a value of another.
 PLAIN = frozenset({int, str, type(None)})
+#: Every launch compares the arrays that a kernel reads at JIT time, so each is held to this.
+MAX_TABLE_BYTES = 2**26
 _DEFAULTS = ("__defaults__", "__kwdefaults__")
-#: The attributes that hold what a wrapper does.
-_WRAPPED: dict[type, tuple[str, ...]] = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    slice: ("start", "stop", "step"),
-}
-#: Deeper than this, objects are told apart by identity alone.
+#: What `abc`, `enum` and `namedtuple` put in a class.
+_GENERATED = frozenset({"_abc_impl", "_fields", "_field_defaults", "_value2member_map_"})
+#: What lies deeper waits its turn, or Python's stack would overflow.
 _MAX_DEPTH = 32
 
 
@@ -84,10 +69,13 @@ class Fingerprint:
         self.value = value
         self._met: dict[int, tuple[Any, Hashable]] = {}
         self._depth = 0
+        self._deep: list[Any] = []
         self._watched: set[tuple[int, str]] = set()
         #: While these hold, so does `key`.
         self.watches = Watches()
         self.key = self._function(value, is_kernel) if is_kernel else self._key(value)
+        while self._deep:
+            self.key = _token(self.key, self._structure(self._deep.pop()))
 
     def _is_new(self, holder: Any, name: str) -> bool:
         is_new = (id(holder), name) not in self._watched
@@ -95,7 +83,7 @@ class Fingerprint:
         return is_new
 
     def _watch_entry(self, holder: Any, name: str) -> Any:
-        namespace = vars(holder) if isinstance(holder, type) else holder
+        namespace = holder if isinstance(holder, dict) else vars(holder)
         value = namespace.get(name, UNSET)
         if self._is_new(holder, name):
             self.watches.entries.append((namespace, name, value))
@@ -107,7 +95,7 @@ class Fingerprint:
             self.watches.objects.append((read, value))
         return value
 
-    def _watch_contents(self, summarise: Callable[[Any], Any], value: Any) -> Any:
+    def _watch_summary(self, summarise: Callable[[Any], Any], value: Any) -> Any:
         summary = summarise(value)
         self.watches.summaries.append((partial(summarise, value), summary))
         return summary
@@ -120,70 +108,60 @@ class Fingerprint:
             return value.dtype, value.tobytes()
         if kind in (float, complex):
             return kind, struct.pack("dd", value.real, value.imag)
-        if isinstance(value, bool | bytes | Enum):
-            return kind, value
         if id(value) not in self._met:
-            if self._depth == _MAX_DEPTH:
-                return Identity(value)
             # This first key is what a cycle finds. Holding `value` keeps its id from being reused.
-            self._met[id(value)] = value, ("cycle", len(self._met))
-            self._depth += 1
-            self._met[id(value)] = value, self._structure(value)
-            self._depth -= 1
+            self._met[id(value)] = value, ("met", len(self._met))
+            if self._depth == _MAX_DEPTH:
+                self._deep.append(value)
+            else:
+                self._depth += 1
+                self._met[id(value)] = value, self._structure(value)
+                self._depth -= 1
         return self._met[id(value)][1]
 
     def _keys(self, values: Iterable[Any]) -> tuple[Hashable, ...]:
-        return tuple(map(self._key, values))
+        held = tuple(values)
+        self._met[id(held)] = held, None  # Their ids may be watched.
+        return tuple(map(self._key, held))
 
     def _structure(self, value: Any) -> Hashable:
         kind: Any = type(value)
-        if isinstance(value, FunctionType):
+        sort = sort_of(value)
+        if sort is Sort.FUNCTION:
             return self._function(value)
-        if isinstance(value, type):
-            return self._class(value)
-        if kind in _WRAPPED:
-            return _token(kind, self._keys(getattr(value, name) for name in _WRAPPED[kind]))
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return _token(kind, self._watch_contents(array_contents, value))
-        if isinstance(value, CONTAINERS):
-            if not isinstance(value, tuple | frozenset):
-                self._watch_contents(item_ids, value)
-            return _token(
-                self._key(kind), self._keys(self._hold(items_of(value))), self._state(value)
-            )
-        if is_fixed(kind) and "__wrapped__" in own_attributes(value):
-            # `@tile_function`, `functools.cache` and Numba's decorators, whose options differ.
-            wrapper = Identity(value) if package_of(kind) == "numba" else kind
-            return _token(wrapper, self._key(value.__wrapped__))
-        if is_open(value):
-            # A subclass of a number or a string holds a value besides its attributes.
-            own = next((base.__repr__(value) for base in VALUES if isinstance(value, base)), None)
-            return _token(self._key(kind), self._state(value), own)
-        if kind.__hash__ is None or hasattr(kind, "__array__"):
-            return Identity(value)  # A tensor hashes, but its `==` gives no truth value.
-        return _token(kind, value)
+        if sort is Sort.NAMESPACE:
+            return self._namespace(value)
+        if sort is Sort.ATOM:
+            return _token(kind, value) if kind.__hash__ is not None else Identity(value)
+        if sort is Sort.DATA and not is_cheap(value):
+            # `watch_data` sees to what is in it, if the kernel may read that.
+            return _token(Identity(value), self._watch_summary(_outline, value))
+        if is_decorator(value) and package_of(kind) == "numba":  # Its options are in no attribute.
+            return _token(Identity(value), self._key(value.__wrapped__))
+        if sort is Sort.DATA:
+            self._watch_summary(state_of, value)
+        elif sort is Sort.HOLDER and package_of(kind) != OURS:
+            self._watch_summary(_part_ids, value)
+        return _token(self._key(kind), bits_of(value), self._keys(_parts(value)))
 
-    def _hold(self, items: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Keep objects alive whose ids are watched."""
-        self._met[id(items)] = items, None
-        return items
+    def _namespace(self, namespace: Any) -> Hashable:
+        """All of it, since it is not known by which names a kernel will go in."""
+        is_class = isinstance(namespace, type)
+        owners = namespace.__mro__ if is_class else (namespace,)
+        named = (x for x in owners if not has_fixed_code(x if is_class else _named(x)))
+        members = [member for owner in named for member in self._members(owner)]
+        return _token(
+            Identity(namespace), None if is_class else self._key(type(namespace)), *members
+        )
 
-    def _state(self, value: Any) -> Hashable:
-        if not is_open(value):
-            return None
-        if package_of(type(value)) != OURS:  # Ours are immutable.
-            self._watch_contents(attribute_ids, value)
-        return self._keys(self._hold(attributes_of(value)))
-
-    def _class(self, kind: type) -> Hashable:
-        members = [
-            (name, self._key(self._watch_entry(base, name)))
-            for base in kind.__mro__
-            if not has_fixed_code(base)
-            for name, member in list(vars(base).items())
-            if is_handwritten(name, member)
+    def _members(self, owner: Any) -> list[Hashable]:
+        namespace = owner if isinstance(owner, dict) else vars(owner)
+        self._watch_summary(len, namespace)  # A new name may hide one that is inherited.
+        return [
+            (name, self._key(self._watch_entry(owner, name)))
+            for name, member in list(namespace.items())
+            if _is_handwritten(name, member)
         ]
-        return _token(kind, *members)
 
     def _function(self, function: Any, is_kernel: bool = False) -> Hashable:
         """By code, closure and defaults, so that a lambda made anew is the same as the last."""
@@ -192,39 +170,104 @@ class Fingerprint:
         # A kernel's positional defaults are run-time values, and so no part of its key.
         first = 1 if is_kernel else 0
         if has_fixed_code(function):
-            held = [
-                *(getattr(function, name) for name in _DEFAULTS),
-                *map(cell_contents, cells.values()),
-            ]
+            held = [*(getattr(function, name) for name in _DEFAULTS), *map(_held, cells.values())]
             return _token(code, self._keys(held[first:]))
 
-        defaults = [
-            # With no defaults, a call gave every argument, so defaults added later change nothing.
-            getattr(function, name)
-            and self._watch(function, name, partial(getattr, function, name))
-            for name in _DEFAULTS
-        ]
-        keys = list(self._keys(defaults[first:]))
-        for is_global, name, attributes in names_read(code):
+        def attribute(name: str) -> Any:
+            return self._watch(function, name, partial(getattr, function, name))
+
+        # With no defaults, a call gave every argument, so defaults added later change nothing.
+        defaults = [getattr(function, name) and attribute(name) for name in _DEFAULTS]
+        keys, found = [attribute("__code__"), *self._keys(defaults[first:])], mentions(code)
+        for is_global, name, attributes in found.paths:
             if is_global:
                 value = self._watch_entry(namespace, name)
             else:
-                value = self._watch(cells[name], name, partial(cell_contents, cells[name]))
+                value = self._watch(cells[name], name, partial(_held, cells[name]))
             keys.append(self._follow(value, attributes))
-        return _token(code, code.co_filename, *keys)
+        keys += [self._key(self._watch_entry(sys.modules, x)) for x in found.imported(namespace)]
+        if "globals" in found.read:
+            keys += self._members(namespace)
+        if not found.read.isdisjoint(("environ", "getenv")):
+            keys.append(self._watch_summary(_environment, os.environ))
+        return _token(code.co_filename, *keys)
 
     def _follow(self, value: Any, attributes: tuple[str, ...]) -> Hashable:
         """For `config.block.m`, watch that path alone, not all that `config` holds."""
         for name in attributes:
-            own = own_attributes(value)
-            can_change = isinstance(value, SimpleNamespace | Namespace) or not is_fixed(
-                value if isinstance(value, ModuleType) else type(value)
-            )
+            sort = sort_of(value)
+            if sort is Sort.DATA and name in OUTLINE:
+                return _token(Identity(value), self._watch_summary(_outline, value))
+            can_change = sort in (Sort.HOLDER, Sort.FUNCTION) or isinstance(value, ModuleType)
             is_property = hasattr(getattr(type(value), name, None), "__set__")
-            if not can_change or is_property or name not in own:
+            if not can_change or is_property or name not in getattr(value, "__dict__", ()):
                 break
-            value = self._watch_entry(own, name)
+            if isinstance(value, ModuleType) and is_fixed(value):
+                break
+            value = self._watch_entry(vars(value), name)
         return self._key(value)
+
+
+def _named(namespace: Any) -> Any:
+    return namespace if isinstance(namespace, ModuleType) else type(namespace)
+
+
+def _is_handwritten(name: str, member: Any) -> bool:
+    if isinstance(member, FunctionType):
+        return not member.__code__.co_filename.startswith("<string") and not has_fixed_code(member)
+    is_field = hasattr(type(member), "__set__") and not isinstance(member, property)
+    return not name.startswith("__") and name not in _GENERATED and not is_field
+
+
+def _parts(value: Any) -> tuple[Any, ...]:
+    if type(value) in (list, tuple):
+        return tuple(value)
+    held = contents(value) if sort_of(value) is not Sort.DATA else {}
+    for name in _cached(value.__class__):
+        held.pop(name, None)
+    keys = () if isinstance(value, dict | list | tuple) else held
+    return *keys, *held.values(), *referents(value)
+
+
+def _part_ids(value: Any) -> list[int]:
+    return list(map(id, _parts(value)))
+
+
+@lru_cache(maxsize=256)
+def _cached(kind: Any) -> tuple[str, ...]:
+    """The cached properties of one of our classes, which add nothing to an instance's meaning."""
+    members = (x for base in kind.__mro__ if package_of(base) == OURS for x in vars(base).items())
+    return tuple(name for name, member in members if isinstance(member, cached_property))
+
+
+def _held(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
+def _outline(data: Any) -> Hashable:
+    return getattr(data, "dtype", None), tuple(getattr(data, "shape", ()))
+
+
+def _environment(variables: Mapping[str, str]) -> Hashable:
+    return tuple(variables.items())
+
+
+def watch_data(roots: list[Root]) -> Watches:
+    """For the large arrays and foreign objects whose insides the code among `roots` may read."""
+    watches = Watches()
+    for name, data in data_in_use(roots, Reach(roots)):
+        if getattr(data, "nbytes", 0) > MAX_TABLE_BYTES:
+            raise TileError(
+                f"the kernel may read `{name}` at JIT time, and it has {data.nbytes} bytes, which "
+                f"each launch would have to compare; the limit is {MAX_TABLE_BYTES}. Pass it as a "
+                "positional argument, or give the kernel only its shape or dtype"
+            )
+        if not is_cheap(data) and (state := state_of(data))[0] is not UNSEEN:
+            watches.summaries.append((partial(state_of, data), state))
+    return watches
 
 
 _recent: dict[int, Fingerprint] = {}

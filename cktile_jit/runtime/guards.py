@@ -25,8 +25,7 @@ from cktile_jit.runtime.arguments import (
     stepping_strides,
 )
 from cktile_jit.runtime.arrays import Array, Library
-from cktile_jit.runtime.introspection import UNSET
-from cktile_jit.runtime.watches import Watches
+from cktile_jit.runtime.watches import UNSET, Watches
 from cktile_jit.signature import MAX_ACCESS_BYTES, ArraySpec, fields
 
 _SOURCE = """

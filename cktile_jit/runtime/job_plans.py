@@ -198,6 +198,7 @@ class _Writer:
         program = step.kernel.compile(*args, target=device.target, **constants)
         function = program.loaded(device)
         guards.unchanged(step.kernel._watches())
+        guards.unchanged(program.watches)
         lengths = [f"g{index}_{axis}" for axis in range(len(schedule.grids[index]))]
         guards.lines.append(f"[{', '.join(lengths)}] = grids[{index}]")
         limits = zip(lengths, grid_limits(program.block_size, program.max_blocks), strict=False)

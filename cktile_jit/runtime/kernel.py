@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 from cktile_jit.collector import collecting_afterwards
 from cktile_jit.errors import TileError, warn
 from cktile_jit.forks import USERS_CODE_SECONDS, Lock, delaying_forks
+from cktile_jit.heap.reach import roots_of
 from cktile_jit.runtime.arguments import Argument, placed_fields, read_arguments, specialise
 from cktile_jit.runtime.compiled import CompiledKernel
-from cktile_jit.runtime.fingerprint import Fingerprint, key_of
+from cktile_jit.runtime.fingerprint import Fingerprint, key_of, watch_data
 from cktile_jit.runtime.host import HostArrays
 from cktile_jit.runtime.launcher import Launcher
 from cktile_jit.runtime.placement import choose_device, choose_target
@@ -166,7 +167,7 @@ class Kernel(Launcher):
         with staging_lock, delaying_forks(USERS_CODE_SECONDS), collecting_afterwards():
             captured, key = self._captured(), call_key()
             known = self._compiled[captured]
-            if key not in known:
+            if key not in known or not known[key].watches.hold():
                 with delaying_forks():
                     from cktile_jit.compile import stage
 
@@ -174,6 +175,7 @@ class Kernel(Launcher):
                 staged = stage(self._body, specs, constants, target, block_size, long_grid)
                 compiled = CompiledKernel(staged)
                 compiled.defaults = self._defaults()
+                compiled.watches = watch_data([*roots_of(self.__wrapped__), *constants.items()])
                 # What staging itself changed (a helper's memo, say) is no reason to stage again.
                 known[key] = known[call_key()] = compiled
                 self._compiled.setdefault(self._captured(), known)

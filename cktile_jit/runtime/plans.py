@@ -67,6 +67,7 @@ def make_plan(
     blocks, held = _guard_grid(guards, grid, program), guards.held
     if (fields := _guard_call(guards, call, arguments, watches)) is None:
         return None
+    guards.unchanged(program.watches)
     stream = f"{held(current)}() if stream is None else {held(stream_handle)}(stream)"
     layout = kernargs_layout(tuple(map(specialise, arguments)))
     passed = ", ".join([*blocks, stream, f"{held(layout.pack)}({', '.join(fields)})"])

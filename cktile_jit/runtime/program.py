@@ -10,6 +10,7 @@ from cktile_jit.backends.driver import Device, Function, kernarg_bytes
 from cktile_jit.errors import Location, TileError
 from cktile_jit.forks import Lock
 from cktile_jit.runtime.arguments import Argument, broken_assumptions, pack, read_arguments
+from cktile_jit.runtime.watches import Watches
 from cktile_jit.signature import ArgumentSpec
 from cktile_jit.targets import Target
 
@@ -49,13 +50,15 @@ class Program(ABC):
         self.max_blocks = max_blocks
         #: For run-time arguments, by name.
         self.defaults: Mapping[str, Any] = {}
+        #: The code is right for as long as these hold.
+        self.watches = Watches()
         self._loaded: dict[Device, Function] = {}
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name} for {self.target}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loaded": {}}
+        return {**vars(self), "_loaded": {}, "watches": Watches()}
 
     @property
     @abstractmethod

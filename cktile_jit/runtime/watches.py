@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from cktile_jit.runtime.introspection import UNSET
+UNSET = object()
 
 
 class Watches:

@@ -230,6 +230,7 @@ class WaveWiseMma:
                 f"this WaveWiseMma is for {self.target} ({self.op.name}), but the kernel is for "
                 f"{trace.target}; make it inside the kernel, without `target=`"
             )
+        trace.tally["products"] += 1
         a, b, c = self.transforms.a(a), self.transforms.b(b), self.transforms.c(c)
         with trace.site():
             inputs = [self._blocks(a, "a", self.a_dtype), self._blocks(b, "b", self.b_dtype)]

@@ -52,6 +52,7 @@ def ordered(space: Space, order: str) -> Iterator[None]:
 def accessing(view: TensorView, mode: Mode) -> Iterator[None]:
     """Surrounds each load, store or atomic: notes what it touches."""
     trace, writes = current_trace(), mode != "read"
+    trace.tally.update(accesses=1, stores=writes and view.space is Space.GLOBAL)
     if view.space is Space.GLOBAL:
         for argument in view.owners if writes else ():
             trace.findings.writes.setdefault(argument, user_locations())
@@ -67,6 +68,7 @@ def accessing(view: TensorView, mode: Mode) -> Iterator[None]:
 @contextmanager
 def copying(destination: TensorView, source: TensorView) -> Iterator[None]:
     """Surrounds a copy to LDS."""
+    current_trace().tally["accesses"] += 1
     with current_trace().site(allocation=_owner(destination), argument=_owner(source)):
         mark(GlobalAccess(frozenset(source.owners), "read"))
         mark(_access(destination, writes=True)._replace(is_copy=True))

@@ -19,7 +19,7 @@ from cktile_jit.emit.promotion import category
 from cktile_jit.emit.registers import Registers
 from cktile_jit.emit.values import Scalar, convert, describe, kind_of
 from cktile_jit.errors import TileError
-from cktile_jit.frontend.builtins import staged_callee
+from cktile_jit.frontend.calls import staged_callee
 from cktile_jit.layout import Digit, Distribution, make_naive_tensor_descriptor_packed
 from cktile_jit.layout.arguments import as_axes, as_axis
 from cktile_jit.tile.lanes import shuffle, shuffle_xor

@@ -12,7 +12,7 @@ from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.promotion import promote
 from cktile_jit.emit.registers import Registers
 from cktile_jit.emit.values import convert, kind_of
-from cktile_jit.frontend.builtins import staged_callee
+from cktile_jit.frontend.calls import staged_callee
 from cktile_jit.layout import Distribution
 from cktile_jit.tile.index import emit_weak
 from cktile_jit.tile.tensor import DistributedTensor, as_tile

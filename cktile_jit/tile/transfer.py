@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cktile_jit.dtypes import DType, is_float, name_of
+from cktile_jit.dtypes import DType, bit_width, is_float, name_of
 from cktile_jit.emit.control import fork
 from cktile_jit.emit.promotion import Kind, is_number, is_storable
 from cktile_jit.emit.registers import Pack, Registers
@@ -202,6 +202,9 @@ def _load(
         def load_all(plan: Plan) -> list[Pack]:
             way = addressing(planner, cache=cache)
             packs = [way.load(access, fill, cache) for access in plan.accesses]
+            if window.view.space is Space.GLOBAL:
+                bits = bit_width(window.dtype)
+                current_trace().findings.loads += [(x.ir, x.count * bits) for x in packs]
             return regrouped([access.elements for access in plan.accesses], packs)
 
         cooperative = None if cache else plan_cooperative_load(planner, transposing=transposing)

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import dis
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
-from types import CodeType
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cktile_jit.dtypes import DType, is_integer
 from cktile_jit.emit.carried import Carried
+from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, as_index, describe
 from cktile_jit.errors import TileError
 from cktile_jit.layout import Distribution
@@ -125,12 +123,7 @@ def make_tile_window(
 
 def move_tile_window(window: TileWindow, step: Sequence[Any]) -> TileWindow:
     """The window moved by `step`. Unlike CK's, it leaves its argument as it was."""
-    caller = sys._getframe(1)
-    if _result_is_dropped(caller.f_code, caller.f_lasti):
-        raise TileError(
-            "the result of `move_tile_window` is dropped, and windows are immutable; "
-            "write `window = move_tile_window(window, step)`"
-        )
+    current_trace().tally["moves"] += 1
     return moved(as_window(window), step)
 
 
@@ -141,12 +134,6 @@ def moved(window: TileWindow, step: Sequence[Any], *, checked: bool = True) -> T
     )
     anchors = move_anchors(window.view.descriptor, window.anchors, window.origin, step)
     return replace(window, origin=origin, anchors=anchors)
-
-
-@lru_cache(maxsize=1024)
-def _result_is_dropped(code: CodeType, call_offset: int) -> bool:
-    following = (op for op in dis.get_instructions(code) if op.offset > call_offset)
-    return next(following).opname == "POP_TOP"
 
 
 def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int = 0) -> TileWindow:

@@ -110,6 +110,10 @@ def carrying_a_tile(out, n):
     store(out, total.astype(out.dtype))
 
 
+def inverting(out, n):
+    ck.store_scalar(out, 0, 2**-n)  # here
+
+
 def indexing_by_a_byte(out, n):
     ck.store_scalar(out, n.astype(ck.uint8) * 4, 1)  # here
 
@@ -122,6 +126,7 @@ def indexing_by_a_byte(out, n):
         (storing_a_tile, np.int32, "10000000000 does not fit int32"),
         (meeting_an_unsigned, np.int32, "-10000000000 does not fit uint32"),
         (carrying_a_tile, np.int32, "100000 does not fit int16"),
+        (inverting, np.float32, "to the power of -100000 is a fraction"),
         (indexing_by_a_byte, np.int32, "640 wraps in uint8"),
     ],
 )

@@ -182,15 +182,6 @@ def reordering_keys(t, n):
     return next(iter(({"a": 1, "b": 2} if t else {"b": 3, "a": 4}).values()))  # here
 
 
-def setting_a_class_attribute(t, n):
-    class Settings:
-        level = 0
-
-    if t:  # here
-        Settings.level = 1
-    return Settings.level
-
-
 def raising(t, n):
     if t > 1000:
         raise ValueError("too many")  # here
@@ -215,7 +206,6 @@ def recursing(t, n):
         (writing_through_an_alias, "`result` is the same object as another"),
         (aliasing_in_both_arms, "`a` is the same object as another"),
         (reordering_keys, "give the keys one order"),
-        (setting_a_class_attribute, "`Settings` is changed"),
         (raising, "'too many'.* under a run-time condition.*assert"),
         (recursing, "recursion must end at JIT time"),
     ],

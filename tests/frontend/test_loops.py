@@ -2,7 +2,13 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from tests.support.programs import apply_kernel, assert_as_python, assert_refused, staged
+from tests.support.programs import (
+    apply_kernel,
+    assert_as_python,
+    assert_refused,
+    load_module,
+    staged,
+)
 
 pytestmark = pytest.mark.usefixtures("one_target")
 
@@ -341,3 +347,20 @@ def test_a_tile_of_indices_stays_weak_round_a_loop():
         return indices.thread_buffer[0]
 
     assert staged(ck.tile_function(function)) == list(range(7, 71))
+
+
+def test_a_nest_of_loops_stages_its_body_a_few_times_for_each_level(tmp_path, capsys):
+    depth, lines = 6, ["import sys", "def nest(t, n):", "    total = 0"]
+    for level in range(depth):
+        own = [
+            f"i{level} = 0",
+            "while True:",
+            f"    i{level} += 1",
+            f"    if i{level} > n:",
+            "        break",
+        ]
+        lines += ["    " * (level + 1) + line for line in own]
+    lines += ["    " * (depth + 1) + x for x in ("total += t", "sys.stderr.write('.')")]
+    nest = load_module(tmp_path / "nest.py", "\n".join([*lines, "    return total"])).nest
+    assert staged(ck.tile_function(nest), n=2) == [t * 2**depth for t in range(64)]
+    assert len(capsys.readouterr().err) <= 6 * depth

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
+from cktile_jit.heap.mentions import mentions
 from cktile_jit.layout import Generic2dBlockShape
 from cktile_jit.runtime.fingerprint import Fingerprint, key_of
-from cktile_jit.runtime.introspection import names_read
 
 
 @dataclasses.dataclass
@@ -156,7 +156,7 @@ def test_pytests_assertions_lead_nowhere(request):
     fingerprint = Fingerprint(kernel, is_kernel=True)
     request.node.user_properties.append(("changed", True))
     assert fingerprint.watches.hold()
-    assert [name for _, name, _ in names_read(kernel.__code__)] == ["AssertionError"]
+    assert [name for _, name, _ in mentions(kernel.__code__).paths] == ["AssertionError"]
 
 
 @pytest.mark.parametrize(("other", "is_watched"), [("", False), ("import cktile_jit", True)])

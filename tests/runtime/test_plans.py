@@ -11,9 +11,8 @@ import cktile_jit as ck
 from cktile_jit.runtime.arguments import pack, read_arguments, specialise
 from cktile_jit.runtime.arrays import Array, _CuPy
 from cktile_jit.runtime.grid import GridAndBlock, read_grid
-from cktile_jit.runtime.introspection import UNSET
 from cktile_jit.runtime.plans import Call, constants_key, make_plan, make_recogniser
-from cktile_jit.runtime.watches import Watches
+from cktile_jit.runtime.watches import UNSET, Watches
 
 CUPY = _CuPy()
 

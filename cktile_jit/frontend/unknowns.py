@@ -1,0 +1,143 @@
+"""Python objects about which something is only known at run time, though they look ordinary.
+
+Text that a run-time value was formatted into can be printed, but not read. The copy that a join
+makes of two objects has their contents, but neither's identity. An iterator that a run-time jump
+has left has no one place. Watched code shows its operands to this module, which refuses such uses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from types import MethodWrapperType
+from typing import Any
+
+import numpy as np
+
+from cktile_jit.dtypes import bool_, is_float
+from cktile_jit.emit.operators import FORMAT_MARK
+from cktile_jit.emit.promotion import is_number
+from cktile_jit.emit.trace import current_trace, is_staging
+from cktile_jit.emit.values import Scalar, describe
+from cktile_jit.errors import TileError
+from cktile_jit.heap.sorts import Sort, contents, has_items, referents, sort_of
+
+
+def used(value: Any) -> Any:
+    """`value`, whose characters or items are about to be read."""
+    if not is_staging():
+        return value
+    if isinstance(value, str) and FORMAT_MARK in value:
+        raise TileError(
+            "this text has a run-time value in it, so it can only be printed. To look something "
+            "up by a loop's index, loop over `static_range`"
+        )
+    if (spent := current_trace().spent) and any(id(x) in spent for x in _iterators_in(value)):
+        raise TileError(
+            "a run-time `break` or `return` has left a loop over this iterator, so its next item "
+            "is not known at JIT time; loop over a list, and keep the index in a variable"
+        )
+    return value
+
+
+def compared(value: Any) -> Any:
+    """`value`, which is about to be compared or hashed."""
+    if type(value) in (tuple, list):
+        for item in value if is_staging() and _any_unknowns() else ():
+            compared(item)
+    elif _is_joined(value) and isinstance(value.__eq__, MethodWrapperType) and not has_items(value):
+        raise _no_identity(value)
+    return used(value)
+
+
+def _any_unknowns() -> bool:
+    return bool(current_trace().formatted or current_trace().joined)
+
+
+def _is_joined(value: Any) -> bool:
+    return is_staging() and id(value) in current_trace().joined
+
+
+def _no_identity(value: Any) -> TileError:
+    return TileError(
+        f"which object this is, {describe(value)}, is only known at run time; keep a flag or an "
+        "index beside it and test that, or swap the two: `a, b = b, a`"
+    )
+
+
+def identical(a: Any, b: Any) -> Any:
+    """`a is b`. A run-time boolean is `True` or `False` only at run time."""
+    if a is b:
+        return True
+    for one, other in ((a, b), (b, a)):
+        if isinstance(one, Scalar) and (isinstance(other, Scalar) or is_number(other)):
+            if one.dtype == bool_ and (
+                isinstance(other, bool) or getattr(other, "dtype", 0) == bool_
+            ):
+                return one == other
+            raise TileError(f"`is` cannot tell a {one!r} from another number; compare with `==`")
+        meets = getattr(one, "fields_of", None)
+        if _is_joined(one) and (type(one) is type(other) or (meets and meets(other))):
+            raise _no_identity(one)
+    return False
+
+
+def identity_of(value: Any) -> int:
+    """`id(value)`."""
+    if isinstance(value, Scalar) or _is_joined(value):
+        raise _no_identity(value)
+    return id(value)
+
+
+def type_of(value: Any) -> type:
+    """`type(value)`: for a run-time number, the type of the number that it stands for."""
+    if not isinstance(value, Scalar):
+        return type(value)
+    if not value.weak:
+        return np.dtype(value.dtype).type
+    return bool if value.dtype == bool_ else float if is_float(value.dtype) else int
+
+
+def is_instance(value: Any, kinds: Any) -> bool:
+    return isinstance(value, kinds) or (
+        isinstance(value, Scalar) and issubclass(type_of(value), kinds)
+    )
+
+
+def is_singleton(value: Any, singleton: bool | None) -> Any:
+    """As `case True`, which no integer matches."""
+    is_other_number = isinstance(value, Scalar) and value.dtype != bool_
+    return not is_other_number and identical(value, singleton)
+
+
+def matched(subject: Any) -> Any:
+    """The subject of a `match` that Python runs itself, with patterns of identity or type."""
+    if isinstance(subject, Scalar):
+        raise TileError(
+            f"`match` on a {subject!r} needs staging; mark this helper `@tile_function`"
+        )
+    pending, seen = [compared(subject)], set()
+    while pending:
+        if id(value := pending.pop()) not in seen and sort_of(value) in (Sort.HOLDER, Sort.RECORD):
+            seen.add(id(value))
+            parts = contents(value).values()
+            pending += [matched(x) if isinstance(x, Scalar | str) else x for x in parts]
+    return subject
+
+
+def spend(iterable: Any) -> None:
+    """Note that a run-time jump has left a loop over this."""
+    current_trace().spent |= {id(iterator): iterator for iterator in _iterators_in(iterable)}
+
+
+def _iterators_in(value: Any) -> Iterator[Any]:
+    """An iterator, and those that it takes from."""
+    pending, seen = [value], set()
+    while pending:
+        if isinstance(value := pending.pop(), Iterator) and id(value) not in seen:
+            seen.add(id(value))
+            yield value
+            inner = [
+                *referents(value),
+                *(contents(value).values() if sort_of(value) is Sort.HOLDER else ()),
+            ]
+            pending += [x for y in inner for x in (y if type(y) is tuple else (y,))]

@@ -1,0 +1,58 @@
+"""Whose a module, a class or a function is: the user's, a known library's, or another package's."""
+
+from __future__ import annotations
+
+import sys
+from functools import lru_cache
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from cktile_jit.errors import is_library_module
+
+OURS = "cktile_jit"
+
+
+def module_of(thing: Any) -> str:
+    if isinstance(thing, FunctionType):
+        return str(thing.__globals__.get("__name__"))
+    return str(thing.__name__ if isinstance(thing, ModuleType) else thing.__module__)
+
+
+def package_of(thing: Any) -> str:
+    return module_of(thing).partition(".")[0]
+
+
+def is_fixed(thing: Any) -> bool:
+    """Whether it is from us or a library that we know, which no program changes as it runs."""
+    return is_library_module(package_of(thing))
+
+
+def has_fixed_code(thing: Any) -> bool:
+    """Whether it is no helper of the user's kernels, so that its globals are of no concern."""
+    return is_fixed(thing) or is_third_party(thing)
+
+
+def is_third_party(thing: Any) -> bool:
+    """Installed, and with no use for us. Its globals may reach a whole program, as pytest's do."""
+    return not is_fixed(thing) and _is_third_party(package_of(thing), len(sys.modules))
+
+
+@lru_cache(maxsize=256)
+def _is_third_party(package: str, modules_loaded: int) -> bool:
+    modules = [
+        getattr(module, "__dict__", {})
+        for name, module in list(sys.modules.items())
+        if name.partition(".")[0] == package
+    ]
+    folders = {part for module in modules for part in Path(module.get("__file__") or "").parts}
+    return (
+        package != "__main__"
+        and not folders.isdisjoint(("site-packages", "dist-packages"))
+        and not any(_is_ours(value) for module in modules for value in list(module.values()))
+    )
+
+
+def _is_ours(value: Any) -> bool:
+    is_named = type(value) in (ModuleType, FunctionType) or issubclass(type(value), type)
+    return package_of(value if is_named else type(value)) == OURS

@@ -1,0 +1,37 @@
+"""Notes a kernel that holds more loaded data than it has registers for.
+
+LLVM's allocator then tries each register against each other for every value, and takes minutes.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+
+from llvmlite import ir
+
+from cktile_jit.module import CROWDED
+
+#: The vector registers that every instruction can name.
+_REGISTERS = 256
+
+
+def note_crowding(kernel: ir.Function, loads: Sequence[tuple[ir.Value, int]]) -> None:
+    """`loads` are the values that came from global memory, each with its size in bits."""
+    # An access needs a register for its offset as well.
+    sizes = {id(value): max(bits // 32, 1) + 1 for value, bits in loads}
+    if sum(sizes.values()) <= _REGISTERS:
+        return
+    spans: dict[int, list[int]] = {}
+    instructions = (each for block in kernel.blocks for each in block.instructions)
+    for place, instruction in enumerate(instructions):
+        for value in (instruction, *instruction.operands):
+            if id(value) in sizes:
+                spans.setdefault(id(value), [place, place])[1] = place
+    changes: Counter[int] = Counter()
+    for value, (first, last) in spans.items():
+        changes.update({first: sizes[value]})
+        changes.subtract({last: sizes[value]})
+    if max(accumulate(changes[place] for place in sorted(changes)), default=0) > _REGISTERS:
+        kernel.attributes.put(CROWDED, "true")

@@ -1,0 +1,238 @@
+"""What Python gives no object a say in: `is`, types, text, and an iterator's place."""
+
+import dataclasses
+import functools
+import numbers
+
+import numpy as np
+import pytest
+
+import cktile_jit as ck
+from tests.support.programs import assert_as_python, assert_refused, refused, staged
+
+pytestmark = pytest.mark.usefixtures("one_target")
+
+
+class Box:
+    def __init__(self, value):
+        self.value = value
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    value: int
+
+
+def types_of_numbers(t, n):
+    values = t, t * 0.5, t > n, t + np.int16(1) * 0, (t, n)
+    kinds = int, float, bool, numbers.Real, tuple, (str, int)
+    found = [isinstance(value, kind) for value in values[:3] + values[4:] for kind in kinds]
+    found += [type(t) is int, type(t / 2) is float, type(n > 1) is bool, type(t)(2.5) == 2]
+    return sum(flag << place for place, flag in enumerate(found))
+
+
+def identity_that_is_known(t, n):
+    ping, pong = Box(1), Box(2)
+    current = ping if t % 2 else pong
+    alias, flag = current, t > n
+    known = (current is alias) + (current is not None) + (ping is not pong) + (current is t)
+    return current.value + known + (flag is True) * 10 + (flag is (t < 9)) * 100
+
+
+def text_that_is_only_passed_on(t, n):
+    lines = [f"t = {t}", "n = " + str(n)]
+    lines.append(", ".join(map(str, (t, n))))
+    return len(lines) + len(f"{3}") + {"a1": 5}[f"a{1}"]
+
+
+def an_iterator_that_is_not_used_again(t, n):
+    pairs = zip([10, 20, 30], [1, 2, 3], strict=True)
+    found = 0
+    for limit, value in pairs:
+        if t < limit:
+            found = value
+            break
+    return found
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        types_of_numbers,
+        identity_that_is_known,
+        text_that_is_only_passed_on,
+        an_iterator_that_is_not_used_again,
+    ],
+)
+def test_pythons_result(function):
+    assert_as_python(function)
+
+
+def chosen(t):
+    ping, pong = Box(1), Box(2)
+    return ck.tile_function(lambda: ping if t % 2 else pong)(), ping
+
+
+def asking_identity(t, n):
+    current, ping = chosen(t)
+    return current is ping  # here
+
+
+def asking_equality(t, n):
+    current, ping = chosen(t)
+    return current != ping  # here
+
+
+def asking_membership(t, n):
+    current, ping = chosen(t)
+    return ping in (current, None)  # here
+
+
+def looking_up_an_object(t, n):
+    current, ping = chosen(t)
+    return {ping: 1}.get(current, 0)  # here
+
+
+def taking_an_id(t, n):
+    return id(chosen(t)[0]) % 2  # here
+
+
+def telling_equals_apart(t, n):
+    one, other = Frozen(1), Frozen(1)
+    return (one if t else other) is one  # here
+
+
+def identity_of_numbers(t, n):
+    return (t + 0 * n) is n  # here
+
+
+def looking_up_text(t, n):
+    return {"w0": 1}.get(f"w{t}", 0)  # here
+
+
+def comparing_text(t, n):
+    return "%s" % t == "3"  # noqa: UP031  # here
+
+
+def measuring_text(t, n):
+    return len(repr([t]))  # here
+
+
+def slicing_text(t, n):
+    return len(f"{t=}"[:3])  # here
+
+
+def going_through_text(t, n):
+    return sum(1 for _ in str(t))  # here
+
+
+def left_by_a_break(t):
+    @ck.tile_function
+    def search(items):
+        for _, item in enumerate(items):
+            if item > t:
+                break
+
+    search(items := iter([10, 20, 30]))
+    return items
+
+
+def taking_the_next(t, n):
+    return next(left_by_a_break(t), -1)  # here
+
+
+def unpacking_the_rest(t, n):
+    return len([*left_by_a_break(t)])  # here
+
+
+def looping_over_the_rest(t, n):
+    for item in left_by_a_break(t):  # here
+        n += item
+    return n
+
+
+def matching_a_flag(t, n):
+    match (t > n, 1):  # here
+        case (True, _):
+            return 1
+    return 0
+
+
+def catching(t, n):
+    try:  # here
+        return n // t
+    except ZeroDivisionError:
+        return -1
+
+
+def swallowing(t, n):
+    try:  # here
+        return [1, 2][t]
+    except Exception:
+        return -1
+
+
+IDENTITY = [asking_identity, asking_equality, asking_membership, looking_up_an_object, taking_an_id]
+TEXT = [looking_up_text, comparing_text, measuring_text, slicing_text, going_through_text]
+ANYWHERE = [
+    *((function, "which object this is") for function in IDENTITY),
+    *((function, "can only be printed") for function in TEXT),
+    *(
+        (f, "left a loop over this iterator")
+        for f in (taking_the_next, unpacking_the_rest, looping_over_the_rest)
+    ),
+    (identity_of_numbers, "compare with `==`"),
+]
+
+
+@pytest.mark.parametrize("function, pattern", [*ANYWHERE, (telling_equals_apart, "which object")])
+def test_refused_in_a_kernel(function, pattern):
+    assert_refused(pattern, function)
+
+
+@pytest.mark.parametrize(
+    "function, pattern",
+    [
+        *ANYWHERE,
+        (matching_a_flag, "`match`.*mark this helper"),
+        (catching, "`try`"),
+        (swallowing, "`try`"),
+    ],
+)
+def test_refused_in_an_unmarked_helper(function, pattern):
+    with refused(pattern, function):
+        staged(function)
+
+
+class Asker:
+    def __init__(self, t=None, n=None):
+        self.answer = t is not None and asking_identity(t, n)
+
+    def ask(self, t, n):
+        return asking_identity(t, n)
+
+    __call__ = ask
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda t, n: Asker(t, n).answer,
+        lambda t, n: Asker().ask(t, n),
+        lambda t, n: Asker()(t, n),
+        lambda t, n: functools.partial(asking_identity, t)(n),
+        lambda t, n: sum(map(asking_identity, [t], [n])),
+    ],
+)
+def test_a_helper_is_watched_however_it_is_called(route):
+    with refused("which object this is", asking_identity):
+        staged(route)
+
+
+def test_a_helpers_text_is_printed_with_its_values(capsys):
+    def helper(t, n):
+        print(f"{n=}", {"n": n})
+        return 0
+
+    staged(helper)
+    assert "n=7 {'n': 7}" in capsys.readouterr().out

@@ -1,0 +1,210 @@
+"""A launch runs the code that Python would run now."""
+
+import decimal
+import enum
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import cktile_jit as ck
+from cktile_jit.runtime import fingerprint
+from tests.support.programs import load_module
+
+pytestmark = pytest.mark.usefixtures("one_target")
+
+SIZE = 1
+
+
+@ck.tile_kernel
+def emit(out, *, read):
+    ck.store_scalar(out, 0, int(read()))
+
+
+def launched(read, kernel=emit):
+    out = np.zeros(1, np.int32)
+    kernel[1](out, read=read)
+    return out[0]
+
+
+class Base:
+    size = 1
+
+    def get(self):
+        return self.size
+
+
+def a_module_as_a_value(patch):
+    settings = types.ModuleType("settings")
+    settings.size = 1
+    return (lambda name="size": getattr(settings, name)), lambda: setattr(settings, "size", 2)
+
+
+def a_module_that_is_imported(patch):
+    patch.setitem(
+        sys.modules, "settings_of_a_test", settings := types.ModuleType("settings_of_a_test")
+    )
+    settings.size = 1
+
+    def read():
+        from settings_of_a_test import size
+
+        return size
+
+    return read, lambda: setattr(settings, "size", 2)
+
+
+def a_global_by_its_name(patch):
+    return (lambda: globals()["SIZE"]), lambda: patch.setitem(globals(), "SIZE", 2)
+
+
+def a_global_that_an_enums_method_reads(patch):
+    class Kind(enum.IntEnum):
+        PLAIN = 0
+
+        def size(self):
+            return SIZE
+
+    return Kind.PLAIN.size, lambda: patch.setitem(globals(), "SIZE", 2)
+
+
+def an_inherited_attribute(patch):
+    class Derived(Base):
+        pass
+
+    return Derived().get, lambda: setattr(Derived, "size", 2)
+
+
+def a_helpers_code(patch):
+    def helper():
+        return 1
+
+    def other():
+        return 2 if SIZE else 0
+
+    marked = ck.tile_function(helper)
+    return (lambda: marked()), lambda: setattr(helper, "__code__", other.__code__)
+
+
+def a_large_table(patch):
+    table = np.ones(200_000)
+    return (lambda: table[-1]), lambda: table.fill(2)
+
+
+def a_bound_method_of_a_dict(patch):
+    sizes = {"m": 1}
+    get = sizes.get
+    return (lambda: get("m")), lambda: sizes.update(m=2)
+
+
+def a_foreign_object(patch):
+    context = decimal.Context(prec=1)
+    return (lambda: context.prec), lambda: setattr(context, "prec", 2)
+
+
+def a_tensor(patch):
+    scale = pytest.importorskip("torch").ones(1)
+    return (lambda: scale.item()), lambda: scale.data.fill_(2)
+
+
+def the_environment(patch):
+    import os
+
+    patch.setenv("SIZE_OF_A_TEST", "1")
+    return (lambda: os.environ["SIZE_OF_A_TEST"]), lambda: patch.setenv("SIZE_OF_A_TEST", "2")
+
+
+def a_deep_nest(patch):
+    nest = innermost = [1]
+    for _ in range(500):
+        nest = [nest]
+
+    def read():
+        item = nest
+        while isinstance(item, list):
+            (item,) = item
+        return item
+
+    return read, lambda: innermost.__setitem__(0, 2)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        a_module_as_a_value,
+        a_module_that_is_imported,
+        a_global_by_its_name,
+        a_global_that_an_enums_method_reads,
+        an_inherited_attribute,
+        a_helpers_code,
+        a_large_table,
+        a_bound_method_of_a_dict,
+        a_foreign_object,
+        a_tensor,
+        the_environment,
+        a_deep_nest,
+    ],
+)
+def test_a_change_is_seen(case, monkeypatch):
+    read, change = case(monkeypatch)
+    kernel = ck.tile_kernel(emit.__wrapped__)
+    assert launched(read, kernel) == 1
+    change()
+    assert launched(read, kernel) == 2
+
+
+def test_large_arrays_that_are_not_read_cost_nothing():
+    class Layer(Base):
+        def __init__(self):
+            self.weights, self.output = np.zeros((2, fingerprint.MAX_TABLE_BYTES), np.int16)
+
+        def get(self):
+            return self.weights.shape[0] + len(self.output)
+
+        def forward(self):
+            return self.weights @ self.output
+
+    layer, out = Layer(), np.zeros(1, np.int32)
+    first = emit.compile(out, read=layer.get)
+    layer.weights[0] = layer.output[0] = 1
+    assert emit.compile(out, read=layer.get) is first
+    with pytest.raises(ck.TileError, match=r"may read `.*weights` at JIT time.*the limit"):
+        emit.compile(out, read=layer.forward)
+
+
+FACTORY = """import cktile_jit as ck
+def make():
+    @ck.tile_kernel
+    def emit(out, *, read):
+        for i in range(9):
+            if i > 1:
+                break
+            ck.store_scalar(out, 0, i)
+    return emit
+"""
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        ("> 1", "> 2"),
+        ("> 1", "< 1"),
+        ("break", "continue"),
+        ("if i", "if not i"),
+        ("    ck.store", "ck.store"),
+        ("def make", "\ndef make"),
+        ("return emit", "return ("),
+    ],
+)
+def test_a_file_that_was_edited_after_its_import(tmp_path, old, new):
+    module = load_module(tmp_path / "edited.py", FACTORY)
+    (tmp_path / "edited.py").write_text(FACTORY.replace(old, new) + "# edited\n")
+    with pytest.raises(ck.TileError, match=r"edited\.py is not what `emit` was compiled from"):
+        launched(None, module.make())
+
+
+def test_an_edit_elsewhere_in_the_file_does_no_harm(tmp_path):
+    module = load_module(tmp_path / "edited.py", FACTORY)
+    (tmp_path / "edited.py").write_text(FACTORY + "OTHER = 1\n")
+    assert launched(None, module.make()) == 1
