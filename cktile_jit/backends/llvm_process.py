@@ -21,6 +21,10 @@ from typing import Any
 from cktile_jit.errors import TileError
 
 _START = "import sys; sys.path[:] = sys.argv[2:]; import {0}; {0}._serve(sys.argv[1])"
+ADVICE = (
+    "If the kernel calls an `@intrinsic` of your own, check that the target has what it emits; "
+    "otherwise, please report this"
+)
 
 
 class _Process:
@@ -44,11 +48,7 @@ class _Process:
             status = self.child.wait()
             self.messages.seek(0)
             said = self.messages.read().decode(errors="replace").strip()[:2000]
-            raise TileError(
-                f"LLVM stopped with status {status}: {said}\n"
-                "If the kernel calls an `@intrinsic` of your own, check that the target has what "
-                "it emits; otherwise, please report this"
-            ) from None
+            raise TileError(f"LLVM stopped with status {status}: {said}\n{ADVICE}") from None
 
     def stop(self) -> None:
         self.child.kill()
@@ -57,11 +57,6 @@ class _Process:
 
 
 _idle: defaultdict[str, list[_Process]] = defaultdict(list)
-
-
-def start_one(module: str) -> None:
-    """Have a process import `module` in the background."""
-    _idle[module].append(_Process(module))
 
 
 def run(module: str, function: str, *arguments: Any) -> bytes:

@@ -37,10 +37,6 @@ class LlvmliteToolchain(Toolchain):
     name = "llvmlite"
     version = f"{llvmlite.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}"
 
-    def start(self) -> None:
-        llvm.initialize_all_targets()
-        llvm.initialize_all_asmprinters()
-
     def empty_assembly(self, target: Target) -> str:
         return _machine(target).emit_assembly(llvm.parse_assembly("", llvm.create_context()))
 
@@ -88,7 +84,8 @@ def generate(llvm_ir: str, target: Target) -> bytes:
 
 @cache
 def _machine(target: Target) -> Any:
-    LlvmliteToolchain().start()
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.name, features=FEATURES[target.triple], opt=2, reloc="pic", codemodel="default"
     )

@@ -25,12 +25,9 @@ class NumbaHipToolchain(Toolchain):
         self.version = "{}, ROCm {}".format(*versions)
         self._report_broken = report_broken
 
-    def start(self) -> None:
-        _ = self._amdgcn
-
     @cached_property
     def _amdgcn(self) -> Any:
-        llvm_process.start_one(LLVM)
+        """It takes over a second to import, and only linking needs it."""
         try:
             rocm.share_runtime()  # The import loads HIP.
             from numba.hip import amdgcn
@@ -39,19 +36,22 @@ class NumbaHipToolchain(Toolchain):
         return amdgcn
 
     def empty_assembly(self, target: Target) -> str:
-        return self._generate("", target)
+        try:
+            rocm.share_runtime()  # The first compile settles which HIP is used.
+            return self._generate("", target)
+        except (ImportError, TileError) as error:  # There is nothing here for LLVM to refuse.
+            said = str(getattr(error, "message", error)).partition(llvm_process.ADVICE)[0]
+            raise self._report_broken(RuntimeError(said.strip())) from error
 
     def assembly(self, llvm_ir: str, target: Target) -> str:
         self.require(target)
         return self._generate(llvm_ir, target)
 
     def _generate(self, llvm_ir: str, target: Target) -> str:
-        self.start()
         return llvm_process.run(LLVM, "generate", llvm_ir, target.name, MID_END_LEVEL).decode()
 
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
         # Assembling takes a fraction of the time of generating the code again.
-        self.start()
         return self.link(
             _keep_first_note(llvm_process.run(LLVM, "assemble", assembly, target.name)), target
         )

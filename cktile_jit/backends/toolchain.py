@@ -51,10 +51,6 @@ class Toolchain(ABC):
     version: str
 
     @abstractmethod
-    def start(self) -> None:
-        """Load the libraries now, which the first compile would otherwise do."""
-
-    @abstractmethod
     def assembly(self, llvm_ir: str, target: Target) -> str:
         """Optimise a module and generate AMDGPU assembly or PTX."""
 

@@ -156,3 +156,10 @@ def test_a_toolchain_that_cannot_be_had_is_refused(monkeypatch):
     monkeypatch.setattr(discovery, "_missing_for_hip", lambda: "ROCm is not installed")
     with pytest.raises(ck.TileError, match="asks for numba-hip, but ROCm is not installed"):
         discovery.find_toolchain(get_target("gfx942"))
+
+
+@pytest.mark.numba_hip
+def test_an_llvm_that_does_not_load_is_reported_as_a_broken_rocm(monkeypatch):
+    monkeypatch.setattr("cktile_jit.backends.numba_hip_toolchain.LLVM", "no_such_module")
+    with pytest.raises(ck.TileError, match=r"(?s)do not work.*no_such_module.*=llvmlite"):
+        discovery._numba_hip.__wrapped__().assembly(LOOP, get_target("gfx942"))
