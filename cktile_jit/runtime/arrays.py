@@ -106,6 +106,10 @@ class Library:
         """What a `reader` leaves out, as one function of arrays like these with their unit axes."""
         return None
 
+    def write_marker(self) -> Callable[[Any], None] | None:
+        """What tells the library that one of its arrays has been written, if it wants to know."""
+        return None
+
     def allocator(self, known: Array, is_workspace: bool) -> tuple[str, tuple[Any, ...]]:
         """Source that makes a row-major array like `known` for a plan, and what {0}... stand for.
 
@@ -173,6 +177,10 @@ class _Torch(Library):
             ],
         )
         return guards.check
+
+    def write_marker(self) -> Callable[[Any], None]:
+        # Or a backward pass would use a saved tensor that has changed, without a word.
+        return sys.modules["torch"].autograd.graph.increment_version
 
     def allocator(self, known: Array, is_workspace: bool) -> tuple[str, tuple[Any, ...]]:
         # torch.compile's own allocation takes a third of the time, but only on the current device.

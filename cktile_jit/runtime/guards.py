@@ -104,6 +104,11 @@ class Guards:
                 each = [f"{self.held(library.tester(arrays[name]))}({name})" for name in arrays]
                 self.require(f"{self.held(joint)}({', '.join(arrays)}) or {' and '.join(each)}")
 
+    def mark_written(self, name: str, known: Argument) -> None:
+        """After the last guard: tell its library that the launch writes the variable `name`."""
+        if isinstance(known, Array) and (mark := known.library.write_marker()):
+            self.lines.append(f"{self.held(mark)}({name})")
+
     def argument(self, place: str, value: Any, known: Argument, name: str) -> list[str] | None:
         """Guard the expression `place`, which was `value`. Gives the source of its fields.
 

@@ -126,6 +126,8 @@ class _Writer:
             self._allocate(name, f"workspaces[{name!r}][0]")
         guards.lines.append(f"stream = {guards.held(stream)}()")
         launches = [self._launch(index) for index in range(len(schedule.steps))]
+        if self.given["out"] is not None:
+            guards.mark_written(self.variables["out"], self.known["out"])
         return guards.function("args", " and ".join([*launches, self.variables["out"]]))
 
     def _argument(self, name: str, place: str) -> str:

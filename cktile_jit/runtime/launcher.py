@@ -155,6 +155,9 @@ class Launcher(ABC):
             _note(dry.launches, _compiled(program).build(), blocks, None, host.arguments)
             return None
 
+        for array in (given[index] for index in program.writes):
+            if isinstance(array, Array) and (mark := array.library.write_marker()):
+                mark(array.owner)
         with host.written_back(program.writes):
             if device is None:
                 _simulate(_compiled(program), blocks, host.arguments)

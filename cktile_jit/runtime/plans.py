@@ -68,6 +68,8 @@ def make_plan(
     if (fields := _guard_call(guards, call, arguments, watches)) is None:
         return None
     guards.unchanged(program.watches)
+    for index in program.writes:
+        guards.mark_written(f"a{index}", arguments[index])
     stream = f"{held(current)}() if stream is None else {held(stream_handle)}(stream)"
     layout = kernargs_layout(tuple(map(specialise, arguments)))
     passed = ", ".join([*blocks, stream, f"{held(layout.pack)}({', '.join(fields)})"])

@@ -39,13 +39,13 @@ def full_way(*values):
     return arguments, specs, pack(specs, arguments)
 
 
-def planned(args, named=None, defaults=None, watches=None, grid=1):
+def planned(args, named=None, defaults=None, watches=None, grid=1, writes=()):
     """A function that gives the bytes that the plan would launch with, or None."""
     values = {**{f"p{i}": arg for i, arg in enumerate(args)}, **(defaults or {})}
     arguments, _, _ = full_way(*values.values())
     function = SimpleNamespace(quick_launcher=lambda _: lambda *launch: launch)
     program = SimpleNamespace(
-        block_size=256, max_blocks=None, watches=Watches(), loaded=lambda _: function
+        block_size=256, max_blocks=None, writes=writes, watches=Watches(), loaded=lambda _: function
     )
     call = Call(args, named or {}, values)
     plan = make_plan(grid, call, arguments, program, None, watches or Watches())
@@ -166,6 +166,12 @@ def test_a_view_of_freed_storage_follows_no_plan(torch):
     assert follow(view) is not None
     view.untyped_storage().resize_(0)
     assert follow(view) is None
+
+
+def test_a_plan_tells_autograd_what_it_writes(torch):
+    read, written = torch.zeros(4), torch.zeros(4)
+    planned((read, written), writes=[1])(read, written)
+    assert (read._version, written._version) == (0, 1)
 
 
 def test_names_defaults_and_jit_time_values(torch):

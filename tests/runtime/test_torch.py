@@ -58,6 +58,15 @@ def test_a_tensor_whose_storage_was_freed_is_refused(one_target, start, kept_byt
         ck.ops.softmax(tensor)
 
 
+def test_backward_refuses_a_saved_tensor_that_a_kernel_has_written(x):
+    result = x.clone().requires_grad_().exp()
+    scale[2](result, torch.empty_like(x))
+    result.sum().backward(retain_graph=True)
+    scale[2](x, result)
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.sum().backward()
+
+
 def test_a_custom_op_compiles_into_one_graph(x):
     operator = ck.register_torch_op(
         "cktile_tests::scale",

@@ -122,6 +122,7 @@ cuda = sys.modules[f"{__name__}.cuda"] = SimpleNamespace(
     is_initialized=lambda: True,
     current_stream=lambda: SimpleNamespace(cuda_stream=_current[-1]),
 )
+autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None))
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
     _cuda_getDevice=lambda: 0,
