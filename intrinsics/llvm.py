@@ -49,6 +49,17 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, *operands: ir.Value)
     return builder.call(function, operands)
 
 
+def call_hook(builder: ir.IRBuilder, name: str, *operands: ir.Value) -> None:
+    """Call an empty function, which vanishes unless the simulator gives it a meaning."""
+    if name not in builder.module.globals:
+        kind = ir.FunctionType(VOID, [operand.type for operand in operands])
+        hook = ir.Function(builder.module, kind, name)
+        hook.linkage = "internal"
+        hook.attributes.add("alwaysinline")
+        ir.IRBuilder(hook.append_basic_block()).ret_void()
+    builder.call(builder.module.globals[name], operands)
+
+
 def outlined(
     builder: ir.IRBuilder,
     name: str,

@@ -9,6 +9,7 @@ from llvmlite import ir
 from cktile_jit.dtypes import bool_, register_bits
 from cktile_jit.emit.rehearsal import not_rehearsed
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.intrinsics.llvm import call_hook
 from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL, Printed
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -40,12 +41,5 @@ def hand_over(slot: int, scalar: Any) -> None:
 
 def _call_hook(symbol: str, *operands: ir.Value) -> None:
     trace = current_trace()
-    module = trace.function.module
-    if symbol not in module.globals:
-        kind = ir.FunctionType(ir.VoidType(), [operand.type for operand in operands])
-        hook = ir.Function(module, kind, symbol)
-        hook.linkage = "internal"
-        hook.attributes.add("alwaysinline")
-        ir.IRBuilder(hook.append_basic_block()).ret_void()
     trace.count_operation()
-    trace.builder.call(module.globals[symbol], operands)
+    call_hook(trace.builder, symbol, *operands)

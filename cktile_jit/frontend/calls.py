@@ -152,7 +152,9 @@ def _call_numba(function: Any, *arguments: Any, **named: Any) -> Any:
         raise TileError(f"pass {', '.join(named)} by position: this is a Numba function")
     if any(isinstance(x, Operand) and not isinstance(x, Scalar) for x in arguments):
         raise TileError("a Numba function takes scalars; apply it to a tile with `sweep_tile`")
-    return call(function, *arguments)
+    raises = f"{function.__name__} would raise an exception, as for a `range` of step 0"
+    with current_trace().site(message=(raises,)):
+        return call(function, *arguments)
 
 
 @contextmanager

@@ -34,6 +34,8 @@ from numba.core.options import TargetOptions
 from numba.core.targetconfig import ConfigStack
 
 from cktile_jit.errors import Location, TileError, user_locations
+from cktile_jit.intrinsics import llvm
+from cktile_jit.module import ASSERT_SYMBOL
 from cktile_jit.numba_bridge import maths
 from cktile_jit.numba_bridge.recognition import is_numbas_own
 from cktile_jit.targets import Target
@@ -161,7 +163,8 @@ class _ByValue(callconv.BaseCallConv):
         builder.ret(value)
 
     def return_user_exc(self, builder: ir.IRBuilder, *_: Any, **__: Any) -> None:
-        """Numba's own checks, such as of a `range`'s step, make the function return zero."""
+        """Numba's own checks, such as of a `range`'s step, are assertions. A GPU gives zero."""
+        llvm.call_hook(builder, ASSERT_SYMBOL, llvm.I1(0))
         builder.ret(builder.function.ftype.return_type(None))
 
     return_dynamic_user_exc = return_user_exc

@@ -8,6 +8,7 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, overload, register_jitable
 
+import cktile_jit as ck
 from cktile_jit.dtypes import bfloat16, float16, float32
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import lanes
@@ -211,3 +212,19 @@ def test_numba_hips_device_functions_and_overloads():
     assert is_numba_function(softplus)
     (got,) = evaluate([(softplus, X)])
     np.testing.assert_allclose(got, np.logaddexp(0, 2 * X) + [gelu(x) for x in X], rtol=1e-5)
+
+
+def test_an_exception_of_numbas_own_stops_the_simulator(one_target):
+    @njit
+    def count(step):
+        return len(range(0, 10, step))
+
+    @ck.tile_kernel
+    def kernel(step, out):
+        ck.store_scalar(out, 0, count(step))
+
+    out = np.zeros(1, np.int64)
+    kernel[1](3, out)
+    assert out[0] == 4
+    with pytest.raises(ck.TileError, match=r"(?s)count would raise.*test_calls\.py"):
+        kernel[1](0, out)
