@@ -7,10 +7,10 @@ from functools import partial
 from typing import NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.pipelines.tables import for_target
 
-TYPES = ck.float16, ck.bfloat16, ck.float32
+TYPES = DTypes("float16", "bfloat16", "float32")
 MAX_HEAD = 256
 #: Head sizes are rounded up to a multiple of this. The columns beyond them load as zeros.
 HEAD_STEP = 32
