@@ -18,7 +18,7 @@ import numpy as np
 
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
-from benchmarks.compile import _milliseconds, _ours, _triton
+from benchmarks.compile import _ours, _triton, milliseconds
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.ops.flash.call import choose
 from cktile_jit.ops.flash.kernel import attention_kernel
@@ -136,12 +136,12 @@ def _cold_milliseconds(contender: str, target: str, settings: dict[str, int]) ->
 
     trivial, _ = _triton() if contender == "Triton" else _ours()
     trivial(target)
-    _, start = _milliseconds()
+    _, start = milliseconds()
     if contender == "Triton":
         code_object = triton_attention.compile_attention(target, SHAPE[3], **settings).asm["hsaco"]
     else:
         code_object = compile_attention(target).code_object
-    _, end = _milliseconds()
+    _, end = milliseconds()
     assert code_object.startswith(b"\x7fELF")
     return end - start
 

@@ -17,7 +17,7 @@ import numpy as np
 
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
-from benchmarks.compile import _milliseconds
+from benchmarks.compile import milliseconds
 from cktile_jit.ops.gemm.kernels import matmul_kernel
 from cktile_jit.ops.gemm.plan import Config
 from cktile_jit.ops.gemm.problem import Axes
@@ -70,8 +70,8 @@ def _cold(compile_: Callable[[], Any]) -> tuple[Any, float]:
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, CKTILE_CACHE_DIR=cache, TRITON_CACHE_DIR=cache),
     ):
-        start = _milliseconds()[1]
-        return compile_(), _milliseconds()[1] - start
+        start = milliseconds()[1]
+        return compile_(), milliseconds()[1] - start
 
 
 def static_figures() -> Iterator[Figure]:

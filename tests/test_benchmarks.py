@@ -1,10 +1,13 @@
 import json
 import sys
+from importlib import import_module
+from pkgutil import iter_modules
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+import benchmarks
 import benchmarks.__main__ as harness
 from benchmarks import Figure, Skipped, missing
 
@@ -34,6 +37,11 @@ def test_results_survive_a_later_failure(run_in_this_process, monkeypatch, tmp_p
     assert found["skipped"] == [{"title": "more", "reason": "no_such_peer is not installed"}]
     assert found["failed"]
     assert "speed (GB/s, higher is better)\n  cktile_jit      1,234\n" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", [each.name for each in iter_modules(benchmarks.__path__)])
+def test_each_module_imports(name):
+    import_module(f"benchmarks.{name}")
 
 
 def test_an_unknown_name_lists_the_known(capsys):
