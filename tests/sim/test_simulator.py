@@ -119,3 +119,17 @@ def test_memory_follows_neither_the_grid_nor_the_size_of_an_array(step, monkeypa
     run(body, out=huge[::step])
     assert peak_bytes(lambda: run(body, grid=300_000, out=huge[::step])) < 1_000_000
     assert huge[:: 1 << 30].tolist() == [7] * 4
+
+
+def test_a_machines_clock_starts_again_before_it_outgrows_a_stamp(monkeypatch):
+    class Old(simulator.Worker):
+        def __init__(self, launch):
+            super().__init__(launch)
+            self.machine["now"] = 2**32 - 10
+
+    monkeypatch.setattr(simulator, "Worker", Old)
+    body = """store i32 0, lds0[i32 %tid]
+        BARRIER
+        %other = xor i32 %tid, 64
+        %v = load i32, lds0[i32 %other]"""
+    run(body, threads=128, grid=20, lds=[allocation(128)])
