@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib.util
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,9 +42,9 @@ for i in ck.static_range({passes}):
 ck.store_scalar(x, 0, found)"""
 
 
-def large_tile(elements: int) -> str:
-    return f"""spread = ck.named_distribution([{{"own": {elements}, "lane": 64}}], "lane", "own")
-window = ck.make_tile_window(ck.make_naive_tensor_view(x), spread.lengths, (n,), spread)
+def large_tile(elements: int, origin: str = "0") -> str:
+    return f"""spread = ck.coalesced_distribution((64 * {elements},), x.dtype, 1)
+window = ck.make_tile_window(ck.make_naive_tensor_view(x), spread.lengths, ({origin},), spread)
 ck.store_tile(window, ck.load_tile(window) * 3)"""
 
 
@@ -51,6 +53,7 @@ CASES: dict[str, tuple[Callable[[int], str], int, int]] = {
     "nested `while` loops": (nested_loops, 3, 7),
     "passes of a `static_range` with a run-time `break`": (search, 100, 1000),
     "elements of a tile in each lane": (large_tile, 80, 800),
+    "the same, unaligned, so one element an access": (partial(large_tile, origin="n"), 80, 800),
 }
 
 
@@ -69,7 +72,7 @@ def run() -> Iterator[Figure | Skipped]:
         yield Skipped("growth of the time to compile", why)
         return
     x = np.zeros(4096, np.int32)
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
 
         def cost(body: str) -> float:
             os.environ["CKTILE_CACHE_DIR"] = tempfile.mkdtemp(dir=folder)

@@ -56,21 +56,25 @@ class _Process:
             pass
 
 
-_idle: defaultdict[str, list[_Process]] = defaultdict(list)
+#: By their module, and the options that their LLVM has been given.
+_idle: defaultdict[tuple[str, tuple[str, ...]], list[_Process]] = defaultdict(list)
 
 
-def run(module: str, function: str, *arguments: Any) -> bytes:
+def run(module: str, function: str, *arguments: Any, options: tuple[str, ...] = ()) -> bytes:
     """Call a module's function in another process. Threads get one each, and work in parallel."""
+    unset: tuple[str, ...]
     try:
-        process = _idle[module].pop()
+        process, unset = _idle[module, options].pop(), ()
     except IndexError:
-        process = _Process(module)
+        process, unset = _Process(module), options
     try:
+        for option in unset:
+            process.ask(("set_option", option))
         reply = process.ask((function, *arguments))
     except BaseException:
         process.stop()
         raise
-    _idle[module].append(process)
+    _idle[module, options].append(process)
     return reply
 
 

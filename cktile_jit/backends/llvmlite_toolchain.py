@@ -21,10 +21,10 @@ from cktile_jit.backends.toolchain import (
     MID_END_LEVEL,
     MODULE_DIRECTIVES,
     Toolchain,
-    allocator_option,
+    options_for,
 )
 from cktile_jit.errors import TileError
-from cktile_jit.module import CROWDED, NOTE, Note
+from cktile_jit.module import NOTE, Note
 from cktile_jit.targets import Target
 
 #: Marks a module that holds a user's own Numba code, which may ask for an instruction that the
@@ -63,14 +63,14 @@ class LlvmliteToolchain(Toolchain):
 
 
 def _safely(step: Callable[[str, Target], bytes], llvm_ir: str, target: Target) -> bytes:
-    if _USER_CODE in llvm_ir or CROWDED in llvm_ir:
-        return llvm_process.run(__name__, apart.__name__, step, llvm_ir, target)
+    if (options := options_for(llvm_ir)) or _USER_CODE in llvm_ir:
+        return llvm_process.run(__name__, step.__name__, llvm_ir, target, options=options)
     return step(llvm_ir, target)
 
 
-def apart(step: Callable[[str, Target], bytes], llvm_ir: str, target: Target) -> bytes:
-    llvm.set_option("", allocator_option(llvm_ir))
-    return step(llvm_ir, target)
+def set_option(option: str) -> bytes:
+    llvm.set_option("", option)
+    return b""
 
 
 def generate_object(llvm_ir: str, target: Target) -> bytes:

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from cktile_jit.backends import llvm_process, rocm
-from cktile_jit.backends.toolchain import MID_END_LEVEL, Toolchain
+from cktile_jit.backends.toolchain import MID_END_LEVEL, Toolchain, options_for
 from cktile_jit.errors import TileError
 from cktile_jit.targets import Target
 
@@ -48,7 +48,8 @@ class NumbaHipToolchain(Toolchain):
         return self._generate(llvm_ir, target)
 
     def _generate(self, llvm_ir: str, target: Target) -> str:
-        return llvm_process.run(LLVM, "generate", llvm_ir, target.name, MID_END_LEVEL).decode()
+        arguments = llvm_ir, target.name, MID_END_LEVEL
+        return llvm_process.run(LLVM, "generate", *arguments, options=options_for(llvm_ir)).decode()
 
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
         # Assembling takes a fraction of the time of generating the code again.

@@ -13,7 +13,6 @@ from typing import Any
 from rocm.bindings.llvm.c import analysis, core, error, irreader, support, target, targetmachine
 from rocm.bindings.llvm.c.transforms import passbuilder
 
-from cktile_jit.backends.toolchain import allocator_option
 from cktile_jit.targets import AMDGCN
 
 TRIPLE = AMDGCN.encode()
@@ -23,8 +22,6 @@ _ESCAPES = str.maketrans({"\\": r"\5C", '"': r"\22"})
 
 def generate(llvm_ir: str, gpu: str, level: int, as_object: bool = False) -> bytes:
     """Optimise a module, and emit its assembly or its relocatable object."""
-    arguments = (ctypes.c_char_p * 2)(b"", allocator_option(llvm_ir).encode())
-    support.LLVMParseCommandLineOptions(2, ctypes.addressof(arguments), b"")
     options = passbuilder.LLVMCreatePassBuilderOptions()
     passbuilder.LLVMPassBuilderOptionsSetLoopUnrolling(options, False)
     passbuilder.LLVMPassBuilderOptionsSetLoopInterleaving(options, False)
@@ -39,6 +36,12 @@ def generate(llvm_ir: str, gpu: str, level: int, as_object: bool = False) -> byt
         return _emit(
             module, gpu, _FileType.LLVMObjectFile if as_object else _FileType.LLVMAssemblyFile
         )
+
+
+def set_option(option: str) -> bytes:
+    arguments = (ctypes.c_char_p * 2)(b"", option.encode())
+    support.LLVMParseCommandLineOptions(2, ctypes.addressof(arguments), b"")
+    return b""
 
 
 def assemble(assembly: str, gpu: str) -> bytes:

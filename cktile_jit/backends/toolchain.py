@@ -19,12 +19,9 @@ from cktile_jit.targets import AMDGCN, NVPTX, Target
 MID_END_LEVEL = 1
 
 
-def allocator_option(llvm_ir: str) -> str:
-    """For a crowded kernel it turns eviction off, and else it restores LLVM's default.
-
-    It holds for a whole process, so it is only ever set in one of `llvm_process`.
-    """
-    return f"-regalloc-eviction-max-interference-cutoff={1 if CROWDED in llvm_ir else 10}"
+def options_for(llvm_ir: str) -> tuple[str, ...]:
+    """LLVM's options. They hold for the life of a process, so only `llvm_process` sets any."""
+    return ("-vgpr-regalloc=basic",) if CROWDED in llvm_ir else ()
 
 
 #: LLVM's target features for each triple. PTX 8.0 would bring `add.s16x2`, whose constant operand

@@ -1,6 +1,7 @@
 """Notes a kernel that holds more loaded data than it has registers for.
 
-LLVM's allocator then tries each register against each other for every value, and takes minutes.
+LLVM's usual allocator would try each register against each other for every value, which takes
+minutes, so the toolchains give such a kernel the basic one.
 """
 
 from __future__ import annotations

@@ -14,7 +14,8 @@ def scale(x, *, elements, times):
 
 
 @pytest.mark.filterwarnings("ignore::cktile_jit.TileWarning")
-@pytest.mark.parametrize("elements, times, crowded", [(80, 4, False), (320, 1, True)])
-def test_only_what_is_held_at_once_crowds_a_kernel(elements, times, crowded):
-    kernel = scale.compile(np.zeros(64, np.int32), elements=elements, times=times, target="gfx1100")
+@pytest.mark.parametrize("elements, times, crowded", [(80, 4, False), (600, 1, True)])
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_only_what_is_held_at_once_crowds_a_kernel(elements, times, crowded, target):
+    kernel = scale.compile(np.zeros(64, np.int32), elements=elements, times=times, target=target)
     assert (CROWDED in kernel.llvm_ir) == crowded == (kernel.spills > 0)
