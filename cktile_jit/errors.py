@@ -108,6 +108,15 @@ def user_locations() -> tuple[Location, ...]:
     return kernel_locations([next(callers, frames[-1])])
 
 
+def user_frames() -> Iterator[FrameType]:
+    """Those of the kernel's own code that are running, innermost first."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code not in _kernel_boundaries:
+        if not is_library_module(frame.f_globals.get("__name__")):
+            yield frame
+        frame = frame.f_back
+
+
 def kernel_locations(frames: Iterable[tuple[FrameType, int]]) -> tuple[Location, ...]:
     """The kernel's own among `frames`, which run from the innermost outwards."""
     chain = []

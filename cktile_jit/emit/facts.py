@@ -10,7 +10,7 @@ from cktile_jit.dtypes import DType, int32, int64, integer_range
 
 _ANY_POWER_OF_TWO = 1 << 62
 _HUGE = 1 << 128
-#: A count that a loop changes by at most a step in each pass would take hours to get this far.
+#: A count that changes by at most a step in each pass takes a billion passes to get this far.
 _ENDLESS, _STEP = 1 << 62, 1 << 32
 
 

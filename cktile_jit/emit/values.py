@@ -75,11 +75,15 @@ class Vector(Value):
 
 
 class Unwrapped(NamedTuple):
-    """`base * scale + offset`: what a typed integer's sums with Python's come to, unwrapped."""
+    """What a typed integer would be if it had not wrapped: `sum(value * scale) + offset`."""
 
-    base: Scalar
-    scale: Any = 1
+    terms: tuple[tuple[Scalar, Any], ...]
     offset: Any = 0
+
+    def times(self, number: Any) -> Unwrapped:
+        return Unwrapped(
+            tuple((x, scale * number) for x, scale in self.terms), self.offset * number
+        )
 
 
 class Scalar(Operand, Value):
@@ -158,7 +162,13 @@ class Scalar(Operand, Value):
         result = result if work == dtype else convert(result, dtype)
         if operation in ("add", "remainder") and weak and type(operands[1]) is int:
             _note_residue(result, operation, *operands)
-        if operation in _LINEAR and not weak and is_integer(dtype) and not facts.fits(dtype):
+        if (
+            operation in _LINEAR
+            and not weak
+            and is_integer(dtype)
+            and dtype.itemsize <= 4
+            and not facts.fits(dtype)
+        ):
             result.unwrapped = _unwrapped(operation, *operands)
         return result
 
@@ -217,18 +227,26 @@ def _is_pythons(value: Any) -> bool:
 
 
 def _unwrapped(operation: str, a: Any, b: Any) -> Unwrapped | None:
-    typed, number = (a, b) if kind_of(b).weak else (b, a)
-    if not isinstance(typed, Scalar) or not kind_of(number).weak or typed.dtype.itemsize > 4:
+    """Only a Python integer starts one: what typed integers do among themselves is NumPy's."""
+    numbers = [x for x in (a, b) if kind_of(x).weak]
+    if not numbers and not any(getattr(x, "unwrapped", None) for x in (a, b)):
         return None
-    base, scale, offset = typed.unwrapped or Unwrapped(typed)
-    if operation == "multiply":
-        scale, offset = scale * number, offset * number
-    elif operation == "add":
-        offset = offset + number
+    left, right = (
+        x.unwrapped or Unwrapped(((x, 1),))
+        if isinstance(x, Scalar) and not x.weak
+        else Unwrapped((), x if kind_of(x).weak else int(x))
+        for x in (a, b)
+    )
+    if operation != "multiply":
+        right = right if operation == "add" else right.times(-1)
+        found = Unwrapped(left.terms + right.terms, left.offset + right.offset)
+    elif left.terms and right.terms:
+        return None
     else:
-        scale, offset = (scale, offset - number) if typed is a else (-scale, number - offset)
-    is_hash = any(isinstance(x, int) and abs(x) >= 2**63 for x in (scale, offset))
-    return None if is_hash else Unwrapped(base, scale, offset)
+        found = left.times(right.offset) if left.terms else right.times(left.offset)
+    factors = found.offset, *(scale for _, scale in found.terms)
+    is_hash = len(factors) > 8 or any(isinstance(x, int) and abs(x) >= 2**63 for x in factors)
+    return None if is_hash else found
 
 
 def _note_comparison(
@@ -347,8 +365,8 @@ def as_index(value: Scalar) -> Scalar:
     """As `as_python_int`, but a loaded index times a pitch is taken as if it had not wrapped."""
     if value.unwrapped is None:
         return as_python_int(value)
-    base, scale, offset = value.unwrapped
-    index: Scalar = as_python_int(base) * scale + offset
+    terms, offset = value.unwrapped
+    index: Scalar = sum((as_python_int(x) * scale for x, scale in terms), offset)
     if value.dtype.itemsize < 4:  # A program might mean a byte to wrap.
         message = f" wraps in {value.dtype}, and is used as an index; widen it first with `int`"
         require(index == value, (index, ""), message + ", or mask it if it is meant to wrap")

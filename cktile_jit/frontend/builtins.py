@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
 
@@ -11,6 +11,7 @@ from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint32, uint6
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.operators import Operand, apply
 from cktile_jit.emit.promotion import is_number
+from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import (
     Scalar,
     Value,
@@ -23,6 +24,7 @@ from cktile_jit.emit.values import (
 )
 from cktile_jit.errors import TileError
 from cktile_jit.frontend.ranges import Range
+from cktile_jit.frontend.snapshots import Snapshot
 from cktile_jit.frontend.unknowns import identity_of, is_instance, type_of
 
 
@@ -73,11 +75,22 @@ def _quantifier(decisive: bool, operation: str) -> Callable[[Iterable[Any]], Any
 
     def quantify(items: Iterable[Any]) -> Any:
         result: Any = not decisive
+        undecided: tuple[Snapshot, int] | None = None
         for item in map(truth, items):
             if item is decisive:
-                return decisive
+                result = decisive
+                break
             if isinstance(item, Scalar):
                 result = apply(operation, result, item)
+                if undecided is None and isinstance(items, Iterator):
+                    undecided = Snapshot([("the items", items)]), current_trace().tally["stores"]
+        if undecided and (
+            undecided[0].needs_restoring() or undecided[1] != current_trace().tally["stores"]
+        ):
+            raise TileError(
+                "Python would stop at the first item that decides, but here all are made, and one "
+                "has an effect; make a list of them first, or write a loop with `break`"
+            )
         return result
 
     return quantify

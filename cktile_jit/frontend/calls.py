@@ -10,7 +10,7 @@ from functools import partial, reduce
 from types import FunctionType, MethodType
 from typing import Any
 
-from cktile_jit.emit.control import loop_depth
+from cktile_jit.emit.control import is_conditional, loop_depth
 from cktile_jit.emit.debugging import is_printed_at_run_time, kernel_print
 from cktile_jit.emit.operators import Operand
 from cktile_jit.emit.trace import current_trace, is_staging
@@ -95,10 +95,12 @@ def _callee(function: Any) -> Any:
     package = home.partition(".")[0].lstrip("_")
     if package not in sys.stdlib_module_names and package not in _REPEATABLE:
         return function
-    if (package not in _REPEATABLE or ".random" in home) and loop_depth():
+    if not _is_repeatable(function, package, home) and (
+        loop_depth() or (package == "io" and is_conditional())
+    ):
         raise TileError(
-            f"`{function.__name__}` of `{home}` would be called once, at JIT time, and not in each "
-            "pass of this run-time loop; call it before the loop, or loop over `static_range`"
+            f"`{function.__name__}` of `{home}` would be called once, at JIT time, and not as "
+            "often as this run-time code runs; call it beforehand, or loop over `static_range`"
         )
     # Logging and warnings name their caller.
     return (
@@ -106,6 +108,12 @@ def _callee(function: Any) -> Any:
         if package in ("logging", "warnings", "sys", "inspect")
         else partial(_call_library, function, function)
     )
+
+
+def _is_repeatable(function: Any, package: str, home: str) -> bool:
+    name = str(getattr(function, "__name__", ""))
+    draws = package in ("numpy", "torch") and "rand" in home + name
+    return package in _REPEATABLE and not draws and not (package == "io" and name[:4] == "read")
 
 
 def _home(function: Any) -> str:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import CellType
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from cktile_jit.emit.control import connect
+from cktile_jit.emit.operators import Operand
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform, uniformity
-from cktile_jit.errors import TileError, user_locations
+from cktile_jit.errors import TileError, user_frames, user_locations
 from cktile_jit.frontend.shapes import Arrival, Mismatch, Shape, scalar_shape
 from cktile_jit.frontend.snapshots import Snapshot, are_same, update
-from cktile_jit.heap.reach import Reach
+from cktile_jit.heap.reach import Body, Reach, Root
 from cktile_jit.heap.sorts import VARIABLE, Slot, contents, item_name
 
 
@@ -47,8 +50,10 @@ class StateShape:
         """Make a variable a phi from the start, like `example`."""
         self._open(id(variable))[VARIABLE] = scalar_shape(example, self._first)
 
-    def grow_like(self, earlier: StateShape) -> None:
-        """Carry what an earlier attempt at the same loop carried under the same names."""
+    def grow_like(self, earlier: StateShape) -> bool:
+        """Carry what an earlier attempt at the same loop did, if it began with the same types."""
+        if self._types() != earlier._types():
+            return False
         ours, arrival = self._by_name(), Arrival(self._first, self.shared)
         for name, identity in earlier._by_name().items():
             if identity in earlier._shapes and name in ours:
@@ -57,6 +62,15 @@ class StateShape:
                     if type(shapes.get(key)) is Shape:
                         with suppress(Mismatch):
                             shapes[key] = old.restarted(shapes[key], arrival)
+        return True
+
+    def _types(self) -> list[tuple[str, Any]]:
+        held = ((name, x) for _, name, held in self._first.records.values() for x in held.values())
+        return [
+            (name, x.dtype)
+            for name, x in held
+            if isinstance(x, Operand | np.generic) and not getattr(x, "weak", False)
+        ]
 
     def _by_name(self) -> dict[tuple[str, int], Hashable]:
         found: dict[tuple[str, int], Hashable] = {}
@@ -122,7 +136,9 @@ class StateShape:
             for operand in shape.feed(snapshot.records[identity].contents[key], snapshot)
         ]
 
-    def guard_aliases(self, result: Shape | None = None, joined: Any = None) -> None:
+    def guard_aliases(
+        self, result: Shape | None = None, joined: Any = None, *, is_return: bool = False
+    ) -> None:
         """`x = a if c else b` copies the list. Writing to any of the three would miss another."""
         records = self._first.records
         joined_values = [("result", result, joined)] if result else []
@@ -139,12 +155,21 @@ class StateShape:
         variables = (
             r for r in map(records.__getitem__, self.shared) if type(r.holder) in (CellType, Slot)
         )
-        named = Reach((name, holder) for holder, name, _ in variables).holders
+        named = Reach(chain(((name, x) for x, name, _ in variables), _live(is_return))).holders
         for name, originals, copy in copies:
             aliased = [x for path, x in originals if sources[id(path), id(x)] > 1 or id(x) in named]
             if aliased:
                 kept = (x for x in aliased if id(x) in named)
                 _forbid_changes(Snapshot((name, x) for x in (copy, *kept)), name)
+
+
+def _live(is_return: bool) -> Iterator[Root]:
+    """The variables and globals of the user's functions that are running, and will go on."""
+    for frame in user_frames():
+        if not is_return:
+            yield from ((name, x) for name, x in frame.f_locals.items() if name.isidentifier())
+        yield "", Body(frame.f_code, frame.f_globals)
+        is_return = is_return and frame.f_code.co_name.startswith("<block")
 
 
 def _forbid_changes(frozen: Snapshot, name: str) -> None:
@@ -161,7 +186,7 @@ def _forbid_changes(frozen: Snapshot, name: str) -> None:
     current_trace().findings.last_checks.append(check)
 
 
-def join(edges: Sequence[Edge]) -> Any:
+def join(edges: Sequence[Edge], *, is_return: bool) -> Any:
     """Go on where `edges` meet, and give the join of their values."""
     trace, (first, *others) = current_trace(), edges
     builder = trace.builder
@@ -198,5 +223,5 @@ def join(edges: Sequence[Edge]) -> Any:
     value = result.build(phis)
     for predecessor, operands in incoming:
         connect(phis, operands, predecessor)
-    state.guard_aliases(result, value)
+    state.guard_aliases(result, value, is_return=is_return)
     return value

@@ -81,7 +81,7 @@ def run_labelled(label: Label, body: Callable[[], Any]) -> Any:
 def join_edges(label: Label) -> Any:
     if not label.edges:
         raise Unreachable
-    value = join(label.edges)
+    value = join(label.edges, is_return=label.kind == "return")
     if not uniformity(*label.edges) and not label.loses_lanes:
         current_trace().reunite(label.start)
     return value

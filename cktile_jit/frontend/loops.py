@@ -102,8 +102,8 @@ def while_(test: Block | None, body: Block, orelse: Block | None, jumps: Collect
             _iteration(body, jumps)
             # If the test will never change, only a run-time jump can end the loop.
             if (waiting_jumps() > waiting or not (test or jumps)) and tested.is_current():
-                lesson.repeats_at_once = not done
-                if not done:
+                lesson.repeats_at_once = not done and start.can_be_restored()
+                if lesson.repeats_at_once:
                     roll_back()
                     start.restore()
                 return
@@ -207,8 +207,7 @@ def _repeat(
         return state
 
     builder, state = trace.builder, first_state()
-    if lesson.state:
-        state.grow_like(lesson.state)
+    is_taught = lesson.state is not None and state.grow_like(lesson.state)
     roll_back, has_failed, has_tightened = trace.checkpoint(), False, False
     for attempt in itertools.count():
         initial = state.feed(entry)
@@ -221,7 +220,7 @@ def _repeat(
         state.guard_aliases()
         try:
             # A first attempt nearly always finds something to carry.
-            is_first = attempt == 0 and not lesson.state
+            is_first = attempt == 0 and not is_taught
             with inside(label), lesson.attempt(), rehearsal(is_first) as rehearsed:
                 once()
                 label.add_edge()

@@ -56,11 +56,15 @@ class Snapshot:
         for record in self.records.values():
             update(record.holder, record.contents)
 
+    def can_be_restored(self) -> bool:
+        return all(state_of(data.value) == data.state for data in self._data.values())
+
+    def needs_restoring(self) -> bool:
+        return not all(are_same(contents(x.holder), x.contents) for x in self.records.values())
+
     def is_current(self) -> bool:
         """Whether nothing has changed since it was taken."""
-        return all(are_same(contents(x.holder), x.contents) for x in self.records.values()) and all(
-            state_of(data.value) == data.state for data in self._data.values()
-        )
+        return self.can_be_restored() and not self.needs_restoring()
 
     def check_only_items_changed(self, later: Snapshot) -> None:
         """Refuse changes that cannot be made to depend on a run-time condition."""

@@ -90,6 +90,8 @@ def _read_code(code: CodeType, captured: tuple[str, ...], found: Mentions) -> No
 
 
 def _is_given_to_len(steps: list[dis.Instruction], at: int) -> bool:
+    if steps[at + 1].opname not in ("PRECALL", "CALL") or steps[at + 1].arg != 1:
+        return False
     while steps[at].opname in _ATTRIBUTE_LOADS:
         at -= 1
     return bool(steps[at - 1].argval == "len")

@@ -1,4 +1,4 @@
-"""The one classifier of Python's objects. What is on no list is `DATA`, which is never trusted."""
+"""The one classifier of Python's objects. One that is on no list, and no value, is `DATA`."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, 
 from collections.abc import Hashable, Iterable, Iterator, MappingView
 from enum import Enum, auto
 from functools import cached_property, lru_cache, partial, partialmethod
+from mmap import mmap
 from types import (
     BuiltinMethodType,
     CellType,
@@ -89,6 +90,7 @@ _WRAPPERS = (
     *(MethodType, BuiltinMethodType, MethodWrapperType, partial, slice, weakref.ref),
     *(property, staticmethod, classmethod, MappingProxyType, MappingView),
 )
+_BUFFERS = (memoryview, mmap)
 _SEQUENCES, _MAPPINGS = (list, deque), (dict, OrderedDict, defaultdict)
 #: The standard library's classes that are no more than their attributes.
 _PLAIN = (SimpleNamespace, Namespace, UserList, UserDict, ChainMap, cached_property, partialmethod)
@@ -143,6 +145,8 @@ def _sort_of_class(kind: Any) -> Sort | None:
         return Sort.RECORD if is_frozen else Sort.HOLDER
     if is_compilers or (is_fixed(kind) and any("__call__" in vars(base) for base in kind.__mro__)):
         return None
+    if kind in _BUFFERS:
+        return Sort.DATA
     # By Python's convention, what hashes by its value never changes. Tensors break it.
     is_value = kind.__hash__ and kind.__eq__ is not object.__eq__ and not hasattr(kind, "__array__")
     return Sort.ATOM if is_value else Sort.DATA
@@ -272,7 +276,7 @@ def bits_of(value: Any) -> Hashable:
         shows = isinstance(value, _FOLLOWERS) or hasattr(value, "__length_hint__")
         return (operator.length_hint(value), repr(value)) if shows else UNSEEN
     try:
-        return pickle.dumps(value)
+        return bytes(value) if isinstance(value, _BUFFERS) else pickle.dumps(value)
     except Exception:  # Each class refuses in its own way.
         return UNSEEN
 

@@ -120,9 +120,7 @@ class Fingerprint:
         return self._met[id(value)][1]
 
     def _keys(self, values: Iterable[Any]) -> tuple[Hashable, ...]:
-        held = tuple(values)
-        self._met[id(held)] = held, None  # Their ids may be watched.
-        return tuple(map(self._key, held))
+        return tuple(map(self._key, values))
 
     def _structure(self, value: Any) -> Hashable:
         kind: Any = type(value)
@@ -141,7 +139,8 @@ class Fingerprint:
         if sort is Sort.DATA:
             self._watch_summary(state_of, value)
         elif sort is Sort.HOLDER and package_of(kind) != OURS:
-            self._watch_summary(_part_ids, value)
+            parts = _parts(value)
+            self.watches.summaries.append((partial(_part_ids, value, parts), _part_ids(value)))
         return _token(self._key(kind), bits_of(value), self._keys(_parts(value)))
 
     def _namespace(self, namespace: Any) -> Hashable:
@@ -186,6 +185,8 @@ class Fingerprint:
                 value = self._watch(cells[name], name, partial(_held, cells[name]))
             keys.append(self._follow(value, attributes))
         keys += [self._key(self._watch_entry(sys.modules, x)) for x in found.imported(namespace)]
+        if vars(function):
+            keys += self._members(vars(function))
         if "globals" in found.read:
             keys += self._members(namespace)
         if not found.read.isdisjoint(("environ", "getenv")):
@@ -229,7 +230,8 @@ def _parts(value: Any) -> tuple[Any, ...]:
     return *keys, *held.values(), *referents(value)
 
 
-def _part_ids(value: Any) -> list[int]:
+def _part_ids(value: Any, _alive: Any = None) -> list[int]:
+    """A watch holds the earlier parts too, so that no new object can take their ids."""
     return list(map(id, _parts(value)))
 
 

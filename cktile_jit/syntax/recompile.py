@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ast
-from contextlib import suppress
+import dis
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -38,15 +38,27 @@ def staged(function: FunctionType, origin: tuple[CodeType, Source], hooks: Any) 
 
 
 def watched(function: FunctionType, hooks: Any) -> FunctionType:
-    """With its calls and comparisons shown to `hooks`. Without its source, it runs as it is."""
+    """With its calls and comparisons shown to `hooks`. With no source, it runs as it is."""
     code = function.__code__
     if Rewriter.hooks in code.co_freevars or Watcher.hooks in code.co_freevars:
         return function
     if (key := (code.co_filename, code)) not in _watched:
-        _watched[key] = code
-        with suppress(TileError):
-            _watched[key] = _rewritten(Watcher, code.co_filename, *origin_of(function))
+        original, source = origin_of(function)
+        try:
+            _watched[key] = _rewritten(Watcher, code.co_filename, original, source)
+        except TileError:
+            if source.text and _asks_what_things_are(code):
+                raise
+            _watched[key] = code
     return _with_code(function, _watched[key], hooks)
+
+
+def _asks_what_things_are(code: CodeType) -> bool:
+    return any(
+        step.opname in ("IS_OP", "MATCH_CLASS") or step.argval in ("type", "isinstance", "id")
+        for inner in codes_in(code)
+        for step in dis.get_instructions(inner)
+    )
 
 
 def _with_code(original: FunctionType, code: CodeType, hooks: Any) -> FunctionType:

@@ -10,7 +10,7 @@ from typing import Any
 from cktile_jit.dtypes import int32, int64
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import FAR, Scalar, as_python_int, clamped, facts_of
+from cktile_jit.emit.values import FAR, Scalar, as_python_int, clamped, facts_of, kind_of
 from cktile_jit.layout.descriptor import Stage
 from cktile_jit.layout.transforms import Embed, Unmerge, dot, product
 from cktile_jit.tile.index import typed
@@ -48,6 +48,8 @@ def advanced(start: Any, step: Any, length: Any, *, checked: bool) -> Any:
     if checked:
         require_within_reach(start, length)
         require_within_reach(end, length)
+    elif kind_of(start).dtype == int64:
+        return end
     return as_python_int(typed(start).astype(int32) + typed(step).astype(int32))
 
 

@@ -153,11 +153,11 @@ def test_a_length_that_float16_cannot_hold(n):
 def test_a_loaded_index_times_a_pitch(pitch, dtype):
     @ck.tile_kernel
     def fetch(pool, slots, run_time_pitch, out):
-        at = ck.load_scalar(slots, 0) * (pitch or run_time_pitch) + 3
+        at = ck.load_scalar(slots, 0) * (pitch or run_time_pitch) + ck.load_scalar(slots, 1) + 1
         ck.store_scalar(out, 0, ck.load_scalar(pool, at, fill=-1))
 
     out = np.zeros(1, np.int8)
-    fetch[1](np.ones(8, np.int8), dtype([2**22]), 1024, out)
+    fetch[1](np.ones(8, np.int8), dtype([2**22, 2]), 1024, out)
     assert out[0] == -1  # Wrapped, it would be element 3.
 
 

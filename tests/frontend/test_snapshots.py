@@ -19,7 +19,7 @@ from tests.support.programs import assert_as_python, assert_refused
 pytestmark = pytest.mark.usefixtures("one_target")
 
 STATE = types.ModuleType("state")
-passes = 0
+FIRST, SECOND, passes = [0], [0], 0
 
 
 class Counter:
@@ -155,6 +155,44 @@ def in_an_iterator_of_the_users(t, n):
     return total + 100 * next(numbers)
 
 
+def in_a_set_that_a_first_pass_fills(t, n):
+    seen, firsts = set(), 0
+    while True:
+        firsts += 0 not in seen
+        seen.add(0)
+        if (t := t - 20) < 0:
+            return firsts
+
+
+def in_a_fresh_list_that_a_helper_returns(t, n):
+    def make():
+        own = [1]
+        if t > n:
+            return own
+        own = [2]
+        own[0] += 1
+        return own
+
+    made = make()
+    made[0] += 10
+    return made[0]
+
+
+def in_a_helper_that_is_given_two_types(t, n):
+    def total(x):
+        sum_ = 0
+        for _ in range(t % 2 + 1):
+            sum_ += x
+        return sum_
+
+    found = 0
+    for k in range(2):
+        for x, is_wanted in ((2049, found), (np.float16(1), True)):
+            if is_wanted:
+                found += int(total(x)) + k
+    return found
+
+
 class Base:
     def size(self, t):
         return t + 1
@@ -188,6 +226,9 @@ class Private(Base):
         in_a_module_that_is_imported,
         in_a_closure_that_is_returned_twice,
         in_an_iterator_of_the_users,
+        in_a_set_that_a_first_pass_fills,
+        in_a_fresh_list_that_a_helper_returns,
+        in_a_helper_that_is_given_two_types,
         lambda t, n: Private().size(t),
     ],
 )
@@ -254,6 +295,47 @@ def changing_a_set_after_a_return(t, n):
     return len(make())
 
 
+def changing_an_alias(t, n):
+    a, b = [0], [1]
+    x = a
+    if t:  # here
+        x = b
+    a[0] = 5
+    return x[0]
+
+
+def changing_a_chosen_global(t, n):
+    FIRST[0] = 0
+    (FIRST if t else SECOND)[0] = 1  # here
+    return FIRST[0]
+
+
+def changing_what_a_helper_chose(t, n):
+    def pick(a, b):
+        if t:
+            return a
+        return b
+
+    a, b = [0], [0]
+    pick(a, b)[0] = 1  # here
+    return a[0]
+
+
+def stopping_early(t, n):
+    count = [0]
+
+    def test(k):
+        count[0] += 1
+        return t > k
+
+    return any(test(k) for k in (3, 9)) + count[0]  # here
+
+
+def reading_a_stream(t, n):
+    stream = io.BytesIO(b"ab")
+    return stream.read(1)[0] if t else 0  # here
+
+
 def evaluating(t, n):
     return eval("t")  # here
 
@@ -273,6 +355,11 @@ def listing_variables(t, n):
         (queueing, "cannot see into the SimpleQueue `waiting`"),
         (writing_a_large_table, "ndarray `table` is changed"),
         (changing_a_set_after_a_return, "set `.*` is changed"),
+        (changing_an_alias, "`x` is the same object as another"),
+        (changing_a_chosen_global, "is the same object as another"),
+        (changing_what_a_helper_chose, "is the same object as another"),
+        (stopping_early, "one has an effect"),
+        (reading_a_stream, "would be called once"),
         (evaluating, "cannot call `eval`"),
         (listing_variables, "cannot call `locals`"),
     ],

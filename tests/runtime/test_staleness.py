@@ -92,6 +92,28 @@ def a_large_table(patch):
     return (lambda: table[-1]), lambda: table.fill(2)
 
 
+def a_large_table_behind_a_length(patch):
+    mask = np.arange(2**21) < 1
+
+    def rows():
+        return np.flatnonzero(mask)
+
+    return (lambda: len(rows())), lambda: mask.__setitem__(9, True)
+
+
+def an_attribute_of_a_function(patch):
+    def scaled():
+        pass
+
+    scaled.size = 1
+    return (lambda f=scaled: f.size), lambda: setattr(scaled, "size", 2)
+
+
+def a_memory_view(patch):
+    view = memoryview(bytearray([1]))
+    return (lambda: view[0]), lambda: view.__setitem__(0, 2)
+
+
 def a_bound_method_of_a_dict(patch):
     sizes = {"m": 1}
     get = sizes.get
@@ -139,6 +161,9 @@ def a_deep_nest(patch):
         an_inherited_attribute,
         a_helpers_code,
         a_large_table,
+        a_large_table_behind_a_length,
+        an_attribute_of_a_function,
+        a_memory_view,
         a_bound_method_of_a_dict,
         a_foreign_object,
         a_tensor,
@@ -202,6 +227,13 @@ def test_a_file_that_was_edited_after_its_import(tmp_path, old, new):
     (tmp_path / "edited.py").write_text(FACTORY.replace(old, new) + "# edited\n")
     with pytest.raises(ck.TileError, match=r"edited\.py is not what `emit` was compiled from"):
         launched(None, module.make())
+
+
+def test_an_edited_helper_that_asks_for_a_type(tmp_path):
+    module = load_module(tmp_path / "helpers.py", "def kind(x): return isinstance(x, int)\n")
+    (tmp_path / "helpers.py").write_text("def kind(x): return isinstance(x, float)\n")
+    with pytest.raises(ck.TileError, match=r"helpers\.py is not what `kind`"):
+        launched(lambda: module.kind(ck.thread_id()))
 
 
 def test_an_edit_elsewhere_in_the_file_does_no_harm(tmp_path):

@@ -23,6 +23,13 @@ def by_a_slice(view, far):
     return ck.make_tile_window(view, (128,), (far - 64,))[64:]
 
 
+def by_a_slice_of_any_length(view, far):
+    return by_a_slice(
+        ck.transform_tensor_view(view, [ck.make_offset_transform(far % 2**31 + 64, 0)], [0], [0]),
+        far,
+    )
+
+
 def by_an_offset(view, far):
     return window(ck.transform_tensor_view(view, [ck.make_offset_transform(64, far)], [0], [0]), 0)
 
@@ -31,7 +38,9 @@ def by_a_gather(view, far):
     return ck.make_gather_window(window(view, 0), ck.tile_indices(COPY)[0] + far)
 
 
-@pytest.mark.parametrize("place", [at_an_origin, by_a_slice, by_an_offset, by_a_gather])
+@pytest.mark.parametrize(
+    "place", [at_an_origin, by_a_slice, by_a_slice_of_any_length, by_an_offset, by_a_gather]
+)
 def test_what_lies_far_outside_does_not_wrap_into_the_view(place):
     @ck.tile_kernel
     def fetch(x, a, b, out):
