@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -19,6 +18,7 @@ import numpy as np
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 from benchmarks.compile import _ours, _triton, milliseconds
+from benchmarks.peers.modelled import matrix_use
 from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.ops.flash.call import choose
 from cktile_jit.ops.flash.kernel import attention_kernel
@@ -99,12 +99,11 @@ def compile_attention(target: str) -> ck.CompiledKernel:
 def static_figures(target: str) -> Iterator[Figure | Skipped]:
     from benchmarks.peers import triton_attention
 
-    def rank(settings: dict[str, int]) -> tuple[int, int]:
-        asm = triton_attention.compile_attention(target, SHAPE[3], **settings).asm["amdgcn"]
-        return _spills(asm), -settings["bm"] * settings["bn"]
+    def use(settings: dict[str, int]) -> float:
+        return matrix_use(triton_attention.compile_attention(target, SHAPE[3], **settings), target)
 
-    settings = min(triton_attention.amd_settings(target), key=rank)
-    note = f"compiled; Triton's largest tile among those that spill least: {settings}"
+    settings = max(triton_attention.amd_settings(target), key=use)
+    note = f"compiled; Triton's tile and stages with the busiest modelled matrix pipe: {settings}"
     title = f"attention's cold compile for {target}"
     try:
         compile_attention(target).code_object  # noqa: B018
@@ -116,10 +115,6 @@ def static_figures(target: str) -> Iterator[Figure | Skipped]:
     rounds = [[_in_new_process(x, target, settings) for x in contenders] for _ in range(ROUNDS)]
     times = map(statistics.median, zip(*rounds, strict=True))
     yield Figure(title, "CPU ms", dict(zip(contenders, times, strict=True)), note=note)
-
-
-def _spills(asm: str) -> int:
-    return int(re.findall(r"\.vgpr_spill_count:\s*(\d+)", asm)[0])
 
 
 def _in_new_process(contender: str, target: str, settings: dict[str, int]) -> float:

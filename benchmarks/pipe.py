@@ -16,8 +16,7 @@ import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 from benchmarks.attention import SHAPE, TARGETS
 from benchmarks.matmul import SIZE, TILES
-from cktile_jit.backends.toolchain import read_resources
-from cktile_jit.timing.occupancy import occupancy
+from benchmarks.peers.modelled import matrix_use, spills
 
 #: By family, the environments to try Triton in. On CDNA4 its ping-pong is off unless forced.
 ENVIRONMENTS: dict[str, list[dict[str, str]]] = {
@@ -93,10 +92,8 @@ def _try(target: str, compile_: partial[Any], environment: dict[str, str]) -> Tr
         mock.patch.dict(os.environ, environment, TRITON_CACHE_DIR=cache),
     ):
         compiled = compile_()
-        asm, waves = compiled.asm["amdgcn"], compiled.metadata.num_warps
-    gpu, resources = ck.get_target(target), read_resources(asm)
-    blocks = occupancy(gpu, waves * gpu.wave_size, compiled.metadata.shared, resources).blocks
-    use = ck.timing.model_loop(asm, gpu, waves, blocks).matrix_use if blocks else 0
-    return Tried(
-        100 * use, not resources.spills, f"{waves} waves, {compile_.keywords | environment}"
-    )
+        return Tried(
+            100 * matrix_use(compiled, target),
+            not spills(compiled),
+            f"{compiled.metadata.num_warps} waves, {compile_.keywords | environment}",
+        )
