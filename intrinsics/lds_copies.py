@@ -16,7 +16,13 @@ from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.llvm import I32, VOID
-from cktile_jit.intrinsics.memory import BUFFER, cache_policy, check_hint, set_apart_from_copies
+from cktile_jit.intrinsics.memory import (
+    BUFFER,
+    cache_policy,
+    check_hint,
+    let_accesses_await,
+    set_apart_from_copies,
+)
 from cktile_jit.intrinsics.pins import note
 from cktile_jit.intrinsics.sync import fence
 from cktile_jit.intrinsics.types import Pointer, Space
@@ -41,25 +47,29 @@ class LdsCopy:
     #: Whether it can go past the compute unit's own cache.
     can_bypass: bool = True
 
-    def copy(self, cache: str | None = None) -> Intrinsic:
+    def copy(self, cache: str | None = None, *, is_first: bool = False) -> Intrinsic:
         """`copy(LDS pointer, global pointer, inside)` if it scatters, and otherwise
         `copy(wave's LDS pointer, buffer, lane's byte offset, wave's byte offset)`.
 
         A lane that is not `inside`, or is past the buffer's end, reads nothing and writes zeros.
+        `is_first` marks a copy that precedes all others, outside any loop.
         """
         check_hint(cache)
         if cache == "bypass" and not self.can_bypass:
             raise TileError(f"{self.name} cannot bypass the cache; copy 16 bytes a lane")
-        return _cp_async(self) if self.scatters else _buffer_load_lds(self, cache)
+        return _cp_async(self) if self.scatters else _buffer_load_lds(self, cache, is_first)
 
 
 @cache
-def _buffer_load_lds(row: LdsCopy, hint: str | None) -> Intrinsic:
+def _buffer_load_lds(row: LdsCopy, hint: str | None, is_first: bool) -> Intrinsic:
     def emit(builder: ir.IRBuilder, target: Target, *operands: ir.Value) -> None:
         base, buffer, *offsets = operands
         operands = buffer, base, I32(row.bytes), *offsets, I32(0), cache_policy(target, hint)
         copy = llvm.call(builder, "llvm.amdgcn.raw.buffer.load.lds", VOID, *operands)
-        set_apart_from_copies(copy, target, is_copy=True)
+        if is_first:
+            let_accesses_await(copy)
+        else:
+            set_apart_from_copies(copy, target, is_copy=True)
 
     signature = types.none(Pointer(Space.LDS), BUFFER, types.int32, types.int32)
     return instruction(row.name, signature, {row.feature: emit})

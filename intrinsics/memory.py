@@ -73,6 +73,15 @@ def set_apart_from_copies(access: ir.Instruction, target: Target, is_copy: bool 
         access.set_metadata("noalias", accesses if is_copy else copies)
 
 
+def let_accesses_await(copy: ir.Instruction) -> None:
+    """Have every access to LDS wait for this copy, which should be a kernel's first.
+
+    Before an access that aliases no copy at all, LLVM 20 waits for all of them.
+    """
+    node = copy.module.add_metadata
+    copy.set_metadata("alias.scope", node([node(["first copy", node(["cktile.lds"])])]))
+
+
 def _access(
     builder: ir.IRBuilder,
     target: Target,

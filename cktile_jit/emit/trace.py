@@ -64,6 +64,7 @@ class Findings:
 
     operations: int = 0
     iterations: int = 0
+    has_copies: bool = False
     waves_per_eu: int | None = None
     #: The trace's own, once the code has come to rely on it.
     max_blocks: int | None = None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cktile_jit.dtypes import bool_
-from cktile_jit.emit.control import fork
+from cktile_jit.emit.control import fork, loop_depth
 from cktile_jit.emit.effects import Commit, Copy, Wait, mark
 from cktile_jit.emit.rehearsal import not_rehearsed
 from cktile_jit.emit.trace import current_trace
@@ -110,7 +110,7 @@ def _copy(
 
 
 def _issue(copies: _Copies, reader: Planner, writer: Planner, cache: str | None) -> None:
-    row = copies.row
+    row, findings = copies.row, current_trace().findings
     source, destination = (
         (Addressing if row.scatters else BufferAddressing)(reader),
         Addressing(writer),
@@ -123,7 +123,8 @@ def _issue(copies: _Copies, reader: Planner, writer: Planner, cache: str | None)
                 operands: Sequence[Any] = source.operands(access)
             else:
                 operands = source.pointer(access.offset), convert(source.is_inside(access), bool_)
-            call(row.copy(cache), destination.pointer(offset), *operands)
+            is_first, findings.has_copies = not (findings.has_copies or loop_depth()), True
+            call(row.copy(cache, is_first=is_first), destination.pointer(offset), *operands)
             mark(Copy(frozenset(writer.window.view.owners)))
 
 
