@@ -9,7 +9,7 @@ from cktile_jit.pipelines.attention_tables import (
     attention_tiles,
 )
 from cktile_jit.pipelines.callbacks import asks_for
-from cktile_jit.pipelines.epilogue import store_shuffled
+from cktile_jit.pipelines.epilogue import in_pieces, store_shuffled
 from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
 from cktile_jit.pipelines.outlines import attention_outline, gemm_outline
@@ -77,6 +77,7 @@ __all__ = [
     "end_cluster",
     "for_target",
     "gemm_outline",
+    "in_pieces",
     "instructions_for",
     "interleave",
     "lies_along_k",

@@ -3,12 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.pipelines.tables import VECTOR_BYTES
 
 #: Narrower stores than this are worth an exchange between lanes to avoid.
 _NARROWEST_STORE_BYTES = 8
+#: Beside this many sums in a lane, an epilogue's own values soon run out of registers.
+_MOST_ELEMENTS = 32
+
+
+def in_pieces(tile: ck.DistributedTensor) -> Iterator[tuple[tuple[int, int], Any]]:
+    """A large 2-D tile as small ones, each with its corner, if no element need move for that.
+
+    The work on one piece ends before that on the next begins, so only one needs registers for it.
+    """
+    digits = [digit for digit in tile.distribution.element_digits if digit.length % 2 == 0]
+    axes = sorted(x.dim for x in digits if x.stride * x.length == tile.shape[x.dim or 0])
+    if tile.distribution.elements <= _MOST_ELEMENTS or not axes:
+        yield (0, 0), tile
+        ck.sched_barrier()
+        return
+    half = tile.lengths[axes[0]] // 2
+    for start in (0, half):
+        part = slice(start, start + half)
+        for (row, column), piece in in_pieces(tile[:, part] if axes[0] else tile[part, :]):
+            yield ((row, start + column) if axes[0] else (start + row, column)), piece
 
 
 def store_shuffled(window: ck.TileWindow, tile: ck.DistributedTensor) -> None:

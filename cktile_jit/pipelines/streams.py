@@ -77,10 +77,14 @@ class Stream:
         self.source = window if self.prepare else None
 
     def deposit(self, step: Any) -> None:
-        """Write the tile that waits in registers, if any, to the buffer of `step`."""
-        if self.tile is not None:
-            tile = self.prepare(self.tile, self.source) if self.prepare else self.tile
-            ck.store_tile(self.buffer(step), tile.astype(self.dtype))
+        """Write the tile that waits in registers to the buffer of `step`, unless it is direct."""
+        if self.direct:
+            return
+        if self.tile is None:
+            raise ck.TileError("this stream has no tile to deposit; `fetch` one before each")
+        tile = self.prepare(self.tile, self.source) if self.prepare else self.tile
+        ck.store_tile(self.buffer(step), tile.astype(self.dtype))
+        self.tile = self.source = None
 
     def read(self, step: Any, distribution: ck.Distribution, k: int = 0, row: int = 0) -> Any:
         """The part of a step's tile that starts at (row, k), with the lengths of `distribution`."""

@@ -29,6 +29,20 @@ def test_the_loop_is_clean_and_loads_a_step_ahead(name, block, waves, least):
     assert hot_loop.load_lead(launch.kernel.asm, block, waves) >= 0.75
 
 
+def test_a_heavy_epilogue_fits_beside_the_largest_tile():
+    rng = np.random.default_rng(0)
+    a, b, gate = (rng.integers(-1, 2, (200, 200)).astype(np.float16) for _ in range(3))
+
+    def epilogue(x, gate, index):
+        return ck.where(index[0] > index[1], ck.tanh(x) * gate, 0)
+
+    options = {"epilogue": epilogue, "epilogue_args": [gate], "block": (256, 256, 64)}
+    with ck.simulate("gfx942") as run:
+        got = ck.ops.matmul(a, b, bias=b, **options)
+    np.testing.assert_allclose(got, np.tril(np.tanh(a @ b + b) * gate, -1), atol=1e-3)
+    assert run.launches[0].kernel.spills == 0
+
+
 def test_a_load_that_is_waited_for_early_is_noticed():
     def lead(*body):
         asm = "\n".join([".loop:", *body, "s_cbranch_scc1 .loop"])

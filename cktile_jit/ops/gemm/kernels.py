@@ -44,7 +44,10 @@ def matmul_kernel(
     a_window = ck.make_tile_window(a_view, (bm, bk), (row * bm, k))
     b_window = ck.make_tile_window(b_view.T, (bn, bk), (column * bn, k))
     sums = pipeline(a_window, b_window, steps)
-    _finish(sums, out_view, (bias, x0, x1, x2, x3), batch, (row * bm, column * bn), axes, epilogue)
+    is_light = epilogue is None and axes.bias != (True, True)
+    for (top, left), piece in [((0, 0), sums)] if is_light else pipelines.in_pieces(sums):
+        origin = row * bm + top, column * bn + left
+        _finish(piece, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
 
 
 @ck.tile_kernel
