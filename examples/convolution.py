@@ -1,6 +1,6 @@
 """A 2-D convolution as an implicit GEMM: descriptors show the image as the matrix of its patches.
 
-Nothing is copied to make that matrix, and the loop is a plain GEMM's. Every size is a run-time
+Nothing is copied to make that matrix, and the loop is `GemmPipeline`. Every size is a run-time
 value, yet the loop does not divide: a moving window carries from one merged index into the next.
 """
 
@@ -32,10 +32,9 @@ def patches(image, size, taps, stride, dilation, padding):
 
 
 @ck.tile_kernel
-def convolution_kernel(image, filters, out, stride, dilation, padding, *, block, waves):
+def convolution_kernel(image, filters, out, stride, dilation, padding, *, block):
     bm, bn, bk = block
-    dtype, fragment = image.dtype, (bm // waves[0], bn // waves[1], bk)
-    mma = ck.WaveWiseMma(dtype, dtype, ck.float32, fragment, waves=waves, transposed_c=True)
+    pipeline = ck.GemmPipeline(image.dtype, filters.dtype, block)
     m0, n0 = ck.block_id(0) * bm, ck.block_id(1) * bn
 
     view = ck.make_naive_tensor_view
@@ -43,27 +42,13 @@ def convolution_kernel(image, filters, out, stride, dilation, padding, *, block,
     b = merged(view(filters), [0], [1, 2, 3])
     c = merged(view(out), [0, 1, 2], [3])
 
-    def window(matrix, lengths, origin):
-        copy = ck.coalesced_distribution(lengths, dtype, waves)
-        return ck.make_tile_window(matrix, lengths, origin, copy)
-
-    a_window, b_window = window(a, (bm, bk), (m0, 0)), window(b, (bn, bk), (n0, 0))
-    a_lds = ck.make_lds_view((bm, bk), dtype, swizzle=True)
-    b_lds = ck.make_lds_view((bn, bk), dtype, swizzle=True)
-    acc = ck.full(mma.c, 0, ck.float32)
-    for _ in range(0, a.lengths[1], bk):
-        ck.store_tile(a_lds, ck.load_tile(a_window))
-        ck.store_tile(b_lds, ck.load_tile(b_window))
-        ck.block_sync_lds()
-        acc = mma(ck.load_tile(a_lds, mma.a), ck.load_tile(b_lds, mma.b), acc)
-        ck.block_sync_lds()
-        a_window = ck.move_tile_window(a_window, (0, bk))
-        b_window = ck.move_tile_window(b_window, (0, bk))
-
+    a_window = ck.make_tile_window(a, (bm, bk), (m0, 0))
+    b_window = ck.make_tile_window(b, (bn, bk), (n0, 0))
+    acc = pipeline(a_window, b_window, ck.ceil_div(a.lengths[1], bk))
     ck.store_tile(ck.make_tile_window(c, (bm, bn), (m0, n0)), acc.astype(out.dtype))
 
 
-def convolve(image, filters, stride=1, dilation=1, padding=0, block=(64, 64, 32), waves=(2, 2)):
+def convolve(image, filters, stride=1, dilation=1, padding=0, block=(64, 64, 32)):
     """An image of (n, h, w, c) and filters of (k, r, s, c) give float32 of (n, p, q, k)."""
     p, q = (
         (image.shape[i] + 2 * padding - dilation * (filters.shape[i] - 1) - 1) // stride + 1
@@ -71,9 +56,7 @@ def convolve(image, filters, stride=1, dilation=1, padding=0, block=(64, 64, 32)
     )
     out = np.empty((len(image), p, q, len(filters)), np.float32)
     grid = (ck.ceil_div(len(image) * p * q, block[0]), ck.ceil_div(len(filters), block[1]))
-    convolution_kernel.launch(
-        grid, image, filters, out, stride, dilation, padding, block=block, waves=waves
-    )
+    convolution_kernel.launch(grid, image, filters, out, stride, dilation, padding, block=block)
     return out
 
 

@@ -1,5 +1,6 @@
 """Draw the manual's pictures again: `python docs/images/remake.py`."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +19,9 @@ def pictures() -> dict[str, ck.Picture]:
     a = np.empty((4096, 4096), ck.bfloat16)
     with ck.dry_run("gfx942") as run:
         ck.ops.matmul(a, a.T, block=(256, 256, 64))
+    lesson = runpy.run_path(str(Path(__file__).parents[2] / "examples/tutorial/09_ping_pong.py"))
     return {
+        **{f"loop_{name}": picture for name, picture in lesson["timelines"].items()},
         **{
             f"operand_{target}": ck.draw(mma.a, title=f"A of a 16 x 16 x 16 product on {target}")
             for target, mma in products.items()

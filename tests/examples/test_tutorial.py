@@ -16,6 +16,7 @@ SHOWN = {
     "05_gemm": r"^race with a load straight to LDS.*05_gemm\.py.*matches NumPy",
     "06_attention": r"with 0 bytes of LDS",
     "07_autotune": r"dropped  tile=\(16, 16\), waves=\(2, 2\).*matches NumPy",
+    "09_ping_pong": r"plain, .* [56]\d% busy.*prefetched, .* [67]\d% busy.*ping_pong, .* 9\d% busy",
 }
 
 
