@@ -30,7 +30,7 @@ from cktile_jit.pipelines.streams import (
 )
 from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
-from cktile_jit.targets import current_target
+from cktile_jit.targets import SIMDS, current_target
 
 Prepare: TypeAlias = Callable[..., Any] | None
 
@@ -86,13 +86,16 @@ class GemmPipeline:
         k_bytes = k * (widened or a_dtype).itemsize
         tiles = for_target(FAMILIES, gpu).tiles if ops else PLAIN_TILES
         like = nearest_tile([like] if like else tiles, m, n, k_bytes)
-        vars(self).update(self._divide(like, waves, schedule))
+        # Plain multiply-adds have no pipe of their own to keep busy.
+        vars(self).update(self._divide(like, waves, schedule if ops else "lockstep"))
         vars(self).update(stages=self._stages(like, stages))
 
     def _divide(self, like: GemmTile, waves: int | None, schedule: str | None) -> dict[str, Any]:
         """The waves, the schedule and the product: the first that divide the block."""
         (m, n, k), types = self.block, (self.a_dtype, self.b_dtype)
         counts = range(like.waves, 0, -1) if waves is None else [as_int(waves, "waves", 1)]
+        if schedule == "ping_pong":  # Each SIMD should have a wave of each half.
+            counts = range(max(like.waves, 2 * SIMDS) // 2 * 2, 0, -2) if waves is None else counts
         if schedule is None:
             options = [(like.waves, like.schedule)] * (like.waves in counts)
             options += [(count, "lockstep") for count in counts]

@@ -215,17 +215,14 @@ def interleaved(loop: Loop) -> Any:
     """Each wave moves the next quadrant's data between the products of this one."""
     (top, bottom), (left, right) = loop.a, loop.b
     quadrants = _Quadrants(loop, (top, left, right, bottom), 2)
-    mma, products = loop.product, 0
-    if isinstance(mma, ck.WaveWiseMma):
-        products = mma.blocks_c * mma.blocks_k * len(loop.slices)
+    products = loop.product.blocks_c * loop.product.blocks_k * len(loop.slices)
     quadrants.start()
     for step in range(loop.steps):
         for cluster in ck.static_range(4):
             quadrants.read(step, cluster)
             quadrants.refill(step, cluster)
             quadrants.multiply(cluster)
-            if products:
-                interleave(products, quadrants.accesses(cluster), spare=products // 8)
+            interleave(products, quadrants.accesses(cluster), spare=products // 8)
             quadrants.wait()
             end_cluster()
     return quadrants.joined()

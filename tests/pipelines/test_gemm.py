@@ -129,6 +129,21 @@ def test_it_can_run_in_a_loop(target):
 
 
 @pytest.mark.parametrize(
+    "dtype, block, options, expected",
+    [
+        (ck.float16, (256, 256, 64), {}, (8, "ping_pong")),
+        (ck.float16, (128, 128, 64), {}, (4, "interleaved")),
+        (ck.float16, (128, 128, 64), {"schedule": "ping_pong"}, (8, "ping_pong")),
+        (ck.float16, (144, 128, 64), {}, (4, "lockstep")),
+        (ck.uint8, (128, 128, 64), {"schedule": "ping_pong"}, (8, "lockstep")),
+    ],
+)
+def test_the_defaults_suit_the_block(dtype, block, options, expected):
+    pipeline = ck.GemmPipeline(dtype, dtype, block, target="gfx942", **options)
+    assert (pipeline.waves, pipeline.schedule) == expected
+
+
+@pytest.mark.parametrize(
     "arguments, message",
     [
         ({"target": None}, "needs `target=`"),
