@@ -22,7 +22,7 @@ Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 #: How a call is compiled depends on whether an `import` was compiled along with it.
 _CALLING = frozenset({"PUSH_NULL", "PRECALL", "CALL", "KW_NAMES", "EXTENDED_ARG", "NOP"})
-_WITH_AN_OPERAND = re.compile("CONST|INT$|FAST|GLOBAL|DEREF|NAME|ATTR|METHOD|BINARY_OP|COMPARE_OP")
+_WITH_AN_OPERAND = re.compile("CONST|INT$|GLOBAL|DEREF|NAME|ATTR|METHOD|BINARY_OP|COMPARE_OP")
 
 
 class Source(NamedTuple):
@@ -97,7 +97,10 @@ def _meaning(code: CodeType) -> Iterator[tuple[Any, str | None, str | None]]:
     """Each instruction's place in the text, and its name, constant or operator; or else itself."""
     for step in (step for inner in codes_in(code) for step in dis.get_instructions(inner)):
         operand = None if isinstance(step.argval, CodeType) else step.argval
-        if operand is not None and _WITH_AN_OPERAND.search(step.opname):
+        if "FAST" in step.opname:  # Python 3.13 fuses two on a line, and keeps the first's place.
+            names = operand if isinstance(operand, tuple) else (operand,)
+            yield from ((step.positions and step.positions.lineno, None, name) for name in names)
+        elif operand is not None and _WITH_AN_OPERAND.search(step.opname):
             yield (
                 step.positions,
                 None,
