@@ -45,6 +45,8 @@ class Mentions:
 
     def imported(self, namespace: Mapping[str, Any]) -> Iterator[str]:
         """The names of the modules that it imports, and of the packages that those are in."""
+        asks_by_name = not self.read.isdisjoint(("import_module", "modules"))
+        yield from sorted(self.spelled & sys.modules.keys()) if asks_by_name else ()
         for written in self.imports:
             if package := namespace.get("__package__") or not written.startswith("."):
                 parts = resolve_name(written, str(package)).split(".")

@@ -19,6 +19,7 @@ from cktile_jit.heap.sorts import (
     has_items,
     is_cheap,
     is_decorator,
+    is_layer,
     is_ours,
     item_name,
     referents,
@@ -121,9 +122,9 @@ class Reach:
                 self._open(kind.__name__, kind)
 
     def _contents(self, name: str, value: Any, held: Contents) -> list[Root]:
-        read = self._only_read
-        if read is not None and not has_items(value) and _is_kernel_code(type(value)):
-            if hasattr(type(value), "__getattr__"):  # As torch's modules keep their parameters.
+        read, kind = self._only_read, type(value)
+        if read is not None and not has_items(value) and (_is_kernel_code(kind) or is_layer(kind)):
+            if hasattr(kind, "__getattr__"):  # As torch's modules keep their parameters.
                 held = held | {k: x for y in held.values() if type(y) is dict for k, x in y.items()}
             held = {key: x for key, x in held.items() if key in read or REFLECTION & read}
         return [

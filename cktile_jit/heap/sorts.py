@@ -8,6 +8,7 @@ import io
 import itertools
 import logging
 import operator
+import os
 import pickle
 import threading
 import weakref
@@ -15,8 +16,9 @@ from argparse import Namespace
 from array import array
 from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
 from collections.abc import Hashable, Iterable, Iterator, MappingView
+from contextvars import ContextVar
 from enum import Enum, auto
-from functools import cached_property, lru_cache, partial, partialmethod
+from functools import cached_property, lru_cache, partial, partialmethod, singledispatchmethod
 from mmap import mmap
 from types import (
     BuiltinMethodType,
@@ -93,7 +95,12 @@ _WRAPPERS = (
 _BUFFERS = (memoryview, mmap)
 _SEQUENCES, _MAPPINGS = (list, deque), (dict, OrderedDict, defaultdict)
 #: The standard library's classes that are no more than their attributes.
-_PLAIN = (SimpleNamespace, Namespace, UserList, UserDict, ChainMap, cached_property, partialmethod)
+_PLAIN = (
+    *(SimpleNamespace, Namespace, UserList, UserDict, ChainMap),
+    *(cached_property, partialmethod, singledispatchmethod),
+)
+#: Each thread finds something else in these.
+_AMBIENT = (threading.local, ContextVar)
 #: Iterators that show their place in their `repr`, or in the iterators that they take from.
 _FOLLOWERS = (zip, map, filter, enumerate, itertools.count, itertools.chain, itertools.islice)
 _HEAP_TYPE = 1 << 9
@@ -138,9 +145,15 @@ def _sort_of_class(kind: Any) -> Sort | None:
         return Sort.HOLDER
     if native in (tuple, frozenset) or issubclass(kind, _WRAPPERS) or _is_our_class(kind):
         return Sort.RECORD
+    if issubclass(kind, _AMBIENT):
+        return Sort.DATA
     is_compilers = any(package_of(base) in ("numba", "llvmlite") for base in kind.__mro__)
-    is_plain = kind in _PLAIN or not (is_library_module(kind.__module__) or is_compilers)
-    if is_plain and native in (object, SimpleNamespace, *_VALUES):
+    is_users = not (is_library_module(kind.__module__) or is_compilers)
+    if (is_users or kind in _PLAIN or is_layer(kind)) and native in (
+        object,
+        SimpleNamespace,
+        *_VALUES,
+    ):
         is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[union-attr]
         return Sort.RECORD if is_frozen else Sort.HOLDER
     if is_compilers or (is_fixed(kind) and any("__call__" in vars(base) for base in kind.__mro__)):
@@ -150,6 +163,11 @@ def _sort_of_class(kind: Any) -> Sort | None:
     # By Python's convention, what hashes by its value never changes. Tensors break it.
     is_value = kind.__hash__ and kind.__eq__ is not object.__eq__ and not hasattr(kind, "__array__")
     return Sort.ATOM if is_value else Sort.DATA
+
+
+def is_layer(kind: type) -> bool:
+    """Whether it is a `torch.nn.Module`, which is no more than its attributes, whoever wrote it."""
+    return any(base.__module__ == "torch.nn.modules.module" for base in kind.__mro__)
 
 
 @lru_cache(maxsize=1024)
@@ -239,7 +257,9 @@ def assign(holder: Any, new: Contents) -> None:
 def referents(value: Any) -> Iterable[Any]:
     """What a holder, a record or data leads to, besides its contents and its class."""
     if isinstance(value, dict):
-        return *dict.keys(value), getattr(value, "default_factory", None)
+        return *dict.keys(value), isinstance(value, defaultdict) and value.default_factory
+    if isinstance(value, _AMBIENT):
+        return tuple(_ambient_state(value).values())
     if isinstance(value, set | frozenset):
         return tuple(value)
     if isinstance(value, np.ndarray):
@@ -255,11 +275,16 @@ def referents(value: Any) -> Iterable[Any]:
     return (value.__wrapped__,) if is_decorator(value) else ()
 
 
+def _ambient_state(value: Any) -> Contents:
+    """As the present thread sees it."""
+    return {VARIABLE: value.get(None)} if isinstance(value, ContextVar) else vars(value)
+
+
 def is_cheap(data: Any) -> bool:
     """Whether it costs little to see if it has changed."""
     if isinstance(data, np.ndarray):
         return data.nbytes <= MAX_CHEAP_BYTES
-    return type(data) in (set, bytearray, array)
+    return type(data) in (set, bytearray, array) or isinstance(data, _AMBIENT) or data is os.environ
 
 
 def bits_of(value: Any) -> Hashable:
@@ -270,6 +295,10 @@ def bits_of(value: Any) -> Hashable:
         return native.__repr__(value)
     if sort_of(value) is not Sort.DATA or type(value) is set:
         return value.maxlen if isinstance(value, deque) else None
+    if isinstance(value, _AMBIENT):
+        return tuple(_ambient_state(value))
+    if value is os.environ:
+        return tuple(value.items())
     if isinstance(value, GeneratorType):
         return value.gi_frame and value.gi_frame.f_lasti
     if isinstance(value, Iterator):

@@ -9,7 +9,8 @@ from __future__ import annotations
 import os
 import struct
 import sys
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
 from functools import cached_property, lru_cache, partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -149,9 +150,8 @@ class Fingerprint:
         owners = namespace.__mro__ if is_class else (namespace,)
         named = (x for x in owners if not has_fixed_code(x if is_class else _named(x)))
         members = [member for owner in named for member in self._members(owner)]
-        return _token(
-            Identity(namespace), None if is_class else self._key(type(namespace)), *members
-        )
+        members += self._keys(_defaults_of_fields(namespace))
+        return _token(Identity(namespace), self._key(type(namespace)), *members)
 
     def _members(self, owner: Any) -> list[Hashable]:
         namespace = owner if isinstance(owner, dict) else vars(owner)
@@ -199,7 +199,8 @@ class Fingerprint:
             sort = sort_of(value)
             if sort is Sort.DATA and name in OUTLINE:
                 return _token(Identity(value), self._watch_summary(_outline, value))
-            can_change = sort in (Sort.HOLDER, Sort.FUNCTION) or isinstance(value, ModuleType)
+            is_function = sort is Sort.FUNCTION or is_decorator(value)
+            can_change = sort is Sort.HOLDER or is_function or isinstance(value, ModuleType)
             is_property = hasattr(getattr(type(value), name, None), "__set__")
             if not can_change or is_property or name not in getattr(value, "__dict__", ()):
                 break
@@ -213,10 +214,21 @@ def _named(namespace: Any) -> Any:
     return namespace if isinstance(namespace, ModuleType) else type(namespace)
 
 
+def _defaults_of_fields(namespace: Any) -> Iterator[Any]:
+    """What the constructor of a dataclass or a named tuple holds, and no other member does."""
+    if isinstance(namespace, type):
+        yield from getattr(namespace, "_field_defaults", {}).values()
+        factories = (
+            (x.default_factory for x in fields(namespace)) if is_dataclass(namespace) else ()
+        )
+        yield from filter(callable, factories)
+
+
 def _is_handwritten(name: str, member: Any) -> bool:
     if isinstance(member, FunctionType):
         return not member.__code__.co_filename.startswith("<string") and not has_fixed_code(member)
-    is_field = hasattr(type(member), "__set__") and not isinstance(member, property)
+    kind = type(member)
+    is_field = hasattr(kind, "__set__") and is_fixed(kind) and kind is not property
     return not name.startswith("__") and name not in _GENERATED and not is_field
 
 

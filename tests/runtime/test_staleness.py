@@ -1,8 +1,13 @@
 """A launch runs the code that Python would run now."""
 
+import contextvars
+import dataclasses
 import decimal
 import enum
+import importlib
+import os
 import sys
+import threading
 import types
 
 import numpy as np
@@ -131,10 +136,73 @@ def a_tensor(patch):
 
 
 def the_environment(patch):
-    import os
-
     patch.setenv("SIZE_OF_A_TEST", "1")
     return (lambda: os.environ["SIZE_OF_A_TEST"]), lambda: patch.setenv("SIZE_OF_A_TEST", "2")
+
+
+def the_environment_by_another_name(patch):
+    patch.setenv("SIZE_OF_A_TEST", "1")
+    names = os.environ
+    return (lambda: names["SIZE_OF_A_TEST"]), lambda: patch.setenv("SIZE_OF_A_TEST", "2")
+
+
+def a_module_by_its_name(patch):
+    _, change = a_module_that_is_imported(patch)
+    return (lambda: importlib.import_module("settings_of_a_test").size), change
+
+
+def a_layer_of_torch(patch):
+    layer = pytest.importorskip("torch").nn.LayerNorm(4, eps=1)
+    return (lambda get=lambda x: x.eps: get(layer)), lambda: setattr(layer, "eps", 2)
+
+
+def a_threads_own(patch):
+    local = threading.local()
+    local.sizes = [1]
+    return (lambda: local.sizes[0]), lambda: local.sizes.insert(0, 2)
+
+
+def a_context_variable(patch):
+    size = contextvars.ContextVar("size", default=1)
+    return (lambda: size.get()), lambda: size.set(2)
+
+
+def a_default_factory(patch):
+    @dataclasses.dataclass
+    class Options:
+        size: int = dataclasses.field(default_factory=lambda: SIZE)
+
+    return (lambda: Options().size), lambda: patch.setitem(globals(), "SIZE", 2)
+
+
+def a_descriptor(patch):
+    class Setting:
+        def __get__(self, instance, owner):
+            return SIZE
+
+        def __set__(self, instance, value): ...
+
+    class Options(Base):
+        size = Setting()
+
+    return Options().get, lambda: patch.setitem(globals(), "SIZE", 2)
+
+
+def a_metaclass(patch):
+    kind = type("Kind", (type,), {"size": 1})
+    options = kind("Options", (), {})
+    return (lambda: options.size), lambda: setattr(kind, "size", 2)
+
+
+def an_attribute_of_a_marked_function(patch):
+    marked = ck.tile_function(lambda: None)
+    marked.size = 1
+    return (lambda: marked.size), lambda: setattr(marked, "size", 2)
+
+
+def a_dict_with_attributes(patch):
+    options = type("Options", (dict,), {"__getattr__": dict.__getitem__})(size=1)
+    return (lambda: options.size), lambda: options.update(size=2)
 
 
 def a_deep_nest(patch):
@@ -168,6 +236,16 @@ def a_deep_nest(patch):
         a_foreign_object,
         a_tensor,
         the_environment,
+        the_environment_by_another_name,
+        a_module_by_its_name,
+        a_layer_of_torch,
+        a_threads_own,
+        a_context_variable,
+        a_default_factory,
+        a_descriptor,
+        a_metaclass,
+        an_attribute_of_a_marked_function,
+        a_dict_with_attributes,
         a_deep_nest,
     ],
 )
