@@ -93,6 +93,19 @@ def is_our_frame(frame: FrameType) -> bool:
     return is_ours and frame.f_code not in _transparent
 
 
+def is_for_the_compiler(frame: FrameType) -> bool:
+    """Whether we, or Numba, run it; also by way of Python's library or NumPy."""
+    name = frame.f_globals.get("__name__")
+    if _is_compilers(name) and frame.f_code not in _transparent:
+        return True
+    return bool(is_library_module(name) and frame.f_back and is_for_the_compiler(frame.f_back))
+
+
+@cache
+def _is_compilers(name: str | None) -> bool:
+    return _package(name) in ("cktile_jit", "numba", "llvmlite") and is_library_module(name)
+
+
 def user_locations() -> tuple[Location, ...]:
     """The user's call chain inside a kernel; outside one, the line that called the library."""
     frames: list[tuple[FrameType, int]] = []

@@ -14,6 +14,10 @@ class Carried:
         """The fields that `other` has when it joins this, if not simply its own."""
         return None
 
+    def __deepcopy__(self, _: Any) -> Carried:
+        """It is immutable, and a copy of an instruction would be in no function."""
+        return self
+
 
 class Alternatives(frozenset[Any]):
     """A JIT-time set that joins by union: the arrays that a view may be of, for one."""

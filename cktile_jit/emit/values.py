@@ -39,7 +39,7 @@ from cktile_jit.emit.promotion import (
 )
 from cktile_jit.emit.trace import Residue, current_trace, is_staging
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.errors import TileError, is_our_frame
+from cktile_jit.errors import TileError, is_for_the_compiler, is_our_frame
 from cktile_jit.intrinsics import arithmetic, casts
 from cktile_jit.intrinsics.types import Register, llvm_type, register_type
 
@@ -62,6 +62,9 @@ class Value:
 
     def __repr__(self) -> str:
         return f"run-time {self.type}"
+
+    def __deepcopy__(self, _: Any) -> Value:
+        return self
 
 
 class Vector(Value):
@@ -171,6 +174,19 @@ class Scalar(Operand, Value):
         ):
             result.unwrapped = _unwrapped(operation, *operands)
         return result
+
+    @property
+    def stands_for(self) -> type:
+        """The class of the number that Python would have here."""
+        if not self.weak:
+            return self.dtype.type
+        return bool if self.dtype == bool_ else float if is_float(self.dtype) else int
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance` and `singledispatch` ask, also in code that staging does not rewrite."""
+        is_own = is_for_the_compiler(sys._getframe(1))
+        return type(self) if is_own or not is_staging() else self.stands_for
 
     def __bool__(self) -> NoReturn:
         raise refusal(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
@@ -23,9 +24,10 @@ from cktile_jit.emit.values import (
     truth,
 )
 from cktile_jit.errors import TileError
+from cktile_jit.frontend.branches import contains, negation
 from cktile_jit.frontend.ranges import Range
 from cktile_jit.frontend.snapshots import Snapshot
-from cktile_jit.frontend.unknowns import identity_of, is_instance, type_of
+from cktile_jit.frontend.unknowns import identical, identity_of, is_instance, type_of
 
 
 def is_run_time(values: Iterable[Any]) -> bool:
@@ -175,6 +177,11 @@ REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(all): _quantifier(False, "bitwise_and"),
     id(id): identity_of,
     id(isinstance): is_instance,
+    id(operator.is_): identical,
+    id(operator.is_not): lambda a, b: negation(identical(a, b)),
+    id(operator.not_): negation,
+    id(operator.truth): truth,
+    id(operator.contains): lambda container, item: contains(item, container),
     id(type): lambda *args, **named: type_of(*args) if len(args) == 1 else type(*args, **named),
     **{id(known): if_run_time(known, staged) for known, staged in _ON_RUN_TIME_VALUES.items()},
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial, reduce
 from types import FunctionType, MethodType
 from typing import Any
@@ -40,10 +40,10 @@ _IN_THE_FRAME = _names("breakpoint globals super")
 _AT_VARIABLES = _names("dir locals vars")
 #: Where a call gives the same each time, or only writes to the outside.
 _REPEATABLE = _names("""
-    abc array bisect builtins cmath collections contextlib copy dataclasses decimal enum fractions
-    functools heapq inspect io itertools json llvmlite logging math numba numbers numpy operator
-    pprint re statistics string struct sys textwrap threading torch traceback types typing warnings
-    weakref""")
+    abc array bisect builtins cmath collections contextlib contextvars copy dataclasses decimal enum
+    fractions functools hashlib heapq importlib inspect io itertools json llvmlite logging math
+    numba numbers numpy operator os pathlib posixpath pprint re statistics string struct sys
+    textwrap threading torch traceback types typing warnings weakref""")
 #: What only passes text on, and so may be given text with run-time values in it.
 _PASS_TEXT = _names("append insert join format str repr dict setattr")
 #: What compares or hashes its first argument.
@@ -84,8 +84,11 @@ def _callee(function: Any) -> Any:
         return MethodType(_callee(function.__func__), function.__self__)
     if kind is partial:
         return partial(_callee(function.func), *function.args, **function.keywords)
-    if kind is type and function.__new__ is object.__new__ and not has_fixed_code(function):
+    is_class = kind.__call__ is type.__call__
+    if is_class and function.__new__ is object.__new__ and not has_fixed_code(function):
         return partial(_construct, function)
+    if function is suppress:
+        return _suppressing
     if not has_fixed_code(kind) and type(kind.__call__) is FunctionType:
         return MethodType(_callee(kind.__call__), function)
     home = _home(function)
@@ -176,6 +179,12 @@ def _trying(handled: Callable[[], tuple[Any, ...]]) -> Iterator[None]:
             "this `try` is round run-time values, whose arithmetic raises nothing on a GPU; "
             "test them with `if` in a `@tile_function`, or choose with `where`"
         )
+
+
+@contextmanager
+def _suppressing(*handled: type[BaseException]) -> Iterator[None]:
+    with _trying(lambda: handled), suppress(*handled):
+        yield
 
 
 class Watching:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import Counter
 from typing import Any
 
@@ -9,7 +10,8 @@ from cktile_jit.emit.carried import Carried
 from cktile_jit.emit.operators import Operand
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace, is_staging
-from cktile_jit.errors import TileError
+from cktile_jit.errors import TileError, is_library_module
+from cktile_jit.heap.reach import Body, Reach
 
 
 def tally() -> Counter[str] | None:
@@ -31,6 +33,7 @@ def dropped(before: Counter[str] | None, value: Any, source: str, name: str | No
             what, is_wasted = "acc", done["products"] and not done["stores"]
         else:
             what, is_wasted = "window", done["moves"] and not (name and done["accesses"])
+        is_wasted = is_wasted and not _is_kept(result)
         if is_wasted and name:
             raise _not_returned(name, result)
         if is_wasted:
@@ -39,6 +42,16 @@ def dropped(before: Counter[str] | None, value: Any, source: str, name: str | No
                 f"immutable; write `{what} = {source}`, or `_ = ...` if it is not needed"
             )
     return value
+
+
+def _is_kept(result: Any) -> bool:
+    """Whether the statement left it in an object, as `cursor.advance()` may before returning it."""
+    frame: Any = sys._getframe(1)
+    while is_library_module(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    reach = Reach([*frame.f_locals.items(), ("", Body(frame.f_code, frame.f_globals))])
+    held = (x for record in reach.holders.values() for x in record.contents.values())
+    return any(x is result for item in held for x in (item if type(item) is tuple else (item,)))
 
 
 def updated(value: Any, name: str) -> None:

@@ -43,7 +43,7 @@ from cktile_jit.frontend.ranges import (
 from cktile_jit.frontend.shapes import Arrival
 from cktile_jit.frontend.snapshots import Snapshot
 from cktile_jit.frontend.unknowns import spend, used
-from cktile_jit.heap.reach import roots_of
+from cktile_jit.heap.reach import Reach, Root, roots_of
 
 #: An unrolled loop is judged by its first iterations, and refused at once if far over the limits.
 _SAMPLE, _MARGIN = 8, 3
@@ -76,7 +76,7 @@ def for_(
         count = _count if iterable.unroll == 1 else _count_in_groups
         _loop(lambda: count(iterable, body, partial(_iteration, body, jumps)), body, orelse)
     elif "break" in jumps:
-        _loop(unroll, body, orelse)
+        _loop(unroll, body, orelse, changed=_changed_by(iterable))
     else:
         unroll()
         branch(True, orelse)
@@ -119,9 +119,21 @@ def while_(test: Block | None, body: Block, orelse: Block | None, jumps: Collect
     _loop(run, body, orelse, test)
 
 
-def _loop(run: Block, body: Any, orelse: Block | None, test: Block | None = None) -> None:
+def _changed_by(iterable: Any) -> list[Root]:
+    """What a generator may change between items, and so would not after a `break`."""
+    reach = Reach([("the loop's iterator", iterable)] if isinstance(iterable, Iterator) else [])
+    return [(name, holder) for holder, name, _ in reach.holders.values()]
+
+
+def _loop(
+    run: Block,
+    body: Any,
+    orelse: Block | None,
+    test: Block | None = None,
+    changed: Collection[Root] = (),
+) -> None:
     """The frame of any loop: "done" is before the `else` clause and "break" after it."""
-    entry = Snapshot(roots_of(test, body, orelse))
+    entry = Snapshot([*roots_of(test, body, orelse), *changed])
     broken = Label("break", entry)
 
     def whole() -> None:

@@ -11,9 +11,7 @@ from collections.abc import Iterator
 from types import MethodWrapperType
 from typing import Any
 
-import numpy as np
-
-from cktile_jit.dtypes import bool_, is_float
+from cktile_jit.dtypes import bool_
 from cktile_jit.emit.operators import FORMAT_MARK
 from cktile_jit.emit.promotion import is_number
 from cktile_jit.emit.trace import current_trace, is_staging
@@ -90,11 +88,7 @@ def identity_of(value: Any) -> int:
 
 def type_of(value: Any) -> type:
     """`type(value)`: for a run-time number, the type of the number that it stands for."""
-    if not isinstance(value, Scalar):
-        return type(value)
-    if not value.weak:
-        return np.dtype(value.dtype).type
-    return bool if value.dtype == bool_ else float if is_float(value.dtype) else int
+    return value.stands_for if isinstance(value, Scalar) else type(value)
 
 
 def is_instance(value: Any, kinds: Any) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import dis
+import re
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -93,11 +94,19 @@ def _rewritten(rewriter: type[Watcher], filename: str, code: CodeType, source: S
     module = ast.fix_missing_locations(ast.Module([inside], []))
     compiled = compile(module, filename, "exec", future_flags(code), dont_inherit=True)
     compiled = next(each for each in codes_in(compiled) if each.co_name == "<function>")
+    compiled = _named_within(code.co_qualname, compiled)
     originals = {_place(inner): inner for inner in codes_in(code)}
     for inner in codes_in(compiled):
         if original := originals.get(_place(inner)):
             _origins[inner] = original, source
-    return compiled.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    return compiled.replace(co_name=code.co_name)
+
+
+def _named_within(name: str, code: CodeType) -> CodeType:
+    """With the qualified names that Python gave it and those inside it, which errors quote."""
+    inner = re.sub(r"\.<locals>\.<block \d+>", "", code.co_qualname.partition("<function>")[2])
+    constants = (_named_within(name, x) if isinstance(x, CodeType) else x for x in code.co_consts)
+    return code.replace(co_qualname=name + inner, co_consts=tuple(constants))
 
 
 def _place(code: CodeType) -> tuple[Any, ...]:

@@ -148,9 +148,16 @@ class Watcher(ast.NodeTransformer):
 
     def visit_Try(self, node: ast.Try) -> Any:
         self.generic_visit(node)
-        kinds = [handler.type or load("BaseException") for handler in node.handlers]
+        # A handler that only rewords the error, as a wrapper's does, gives no other result.
+        recovering = (handler for handler in node.handlers if not _always_raises(handler))
+        kinds = [handler.type or load("BaseException") for handler in recovering]
         guard = self._hook(node, "trying", lambda_of(ast.Tuple(kinds, ast.Load())))
         return at(node, ast.With([ast.withitem(guard)], [node]))
+
+
+def _always_raises(handler: ast.ExceptHandler) -> bool:
+    leaves = (isinstance(x, ast.Return | ast.Break | ast.Continue) for x in walk_scope([handler]))
+    return isinstance(handler.body[-1], ast.Raise) and not any(leaves)
 
 
 def tests_number_type(pattern: ast.AST) -> bool:

@@ -94,3 +94,24 @@ def test_results_that_are_not_needed_may_go():
         window = store_and_move(window, acc)
 
     assert launch(body)[:, 0].tolist() == [16] * 16 + [1] * 16
+
+
+def test_a_result_that_is_also_kept_may_go():
+    class Cursor:
+        def advance(self):
+            self.window = ck.move_tile_window(self.window, (16, 0))
+            return self.window
+
+    def body(mma, a, b, acc, window):
+        def accumulate():
+            nonlocal acc
+            acc = mma(a, b, acc)
+            return acc
+
+        cursor = Cursor()
+        cursor.window = window
+        cursor.advance()
+        accumulate()
+        ck.store_tile(cursor.window, acc)
+
+    assert launch(ck.tile_function(body))[:, 0].tolist() == [0] * 16 + [16] * 16

@@ -1,12 +1,16 @@
 """State is carried wherever Python keeps it, or the kernel is refused."""
 
 import collections
+import contextvars
+import copy
 import enum
 import io
 import itertools
+import os
 import queue
 import random
 import sys
+import threading
 import time
 import types
 
@@ -377,5 +381,43 @@ def test_what_is_reachable_but_not_used_does_no_harm():
             n += owner.count + 1
             owner.log.write("staged")
         return n
+
+    assert_as_python(function)
+
+
+def test_a_generator_changes_nothing_after_a_run_time_break():
+    def function(t, n):
+        made = [0]
+
+        def make():
+            made[0] += 1
+            return made[0]
+
+        for item in (make() for _ in range(5)):
+            if item > t:
+                break
+        return made[0]
+
+    assert_as_python(function)
+
+
+def test_settings_are_read_in_a_run_time_loop():
+    local, variable = threading.local(), contextvars.ContextVar("step", default=2)
+    local.step = 1
+
+    def function(t, n):
+        for _ in range(n):
+            t += local.step + variable.get() + int(os.getenv("NO_SUCH_NAME", "4"))
+        return t
+
+    assert_as_python(function)
+
+
+def test_a_deep_copy_shares_run_time_values():
+    def function(t, n):
+        rows = [[t, n]]
+        copied = copy.deepcopy(rows)
+        copied[0][0] += 1
+        return rows[0][0] * copied[0][0]
 
     assert_as_python(function)

@@ -1,8 +1,11 @@
 """What Python gives no object a say in: `is`, types, text, and an iterator's place."""
 
+import abc
+import contextlib
 import dataclasses
 import functools
 import numbers
+import operator
 
 import numpy as np
 import pytest
@@ -165,6 +168,11 @@ def catching(t, n):
         return -1
 
 
+def suppressing(t, n):
+    with contextlib.suppress(ZeroDivisionError):  # here
+        return n // t
+
+
 def swallowing(t, n):
     try:  # here
         return [1, 2][t]
@@ -197,6 +205,7 @@ def test_refused_in_a_kernel(function, pattern):
         (matching_a_flag, "`match`.*mark this helper"),
         (catching, "`try`"),
         (swallowing, "`try`"),
+        (suppressing, "`try`"),
     ],
 )
 def test_refused_in_an_unmarked_helper(function, pattern):
@@ -214,10 +223,14 @@ class Asker:
     __call__ = ask
 
 
+class AbstractAsker(Asker, abc.ABC): ...
+
+
 @pytest.mark.parametrize(
     "route",
     [
         lambda t, n: Asker(t, n).answer,
+        lambda t, n: AbstractAsker(t, n).answer,
         lambda t, n: Asker().ask(t, n),
         lambda t, n: Asker()(t, n),
         lambda t, n: functools.partial(asking_identity, t)(n),
@@ -236,3 +249,51 @@ def test_a_helpers_text_is_printed_with_its_values(capsys):
 
     staged(helper)
     assert "n=7 {'n': 7}" in capsys.readouterr().out
+
+
+@functools.singledispatch
+def scale_of(value):
+    return 0
+
+
+scale_of.register(int, lambda _: 100)
+
+
+@dataclasses.dataclass
+class Sized:
+    size: object
+
+    def __post_init__(self):
+        self.size = (self.size,) if isinstance(self.size, int) else self.size
+
+    def __add__(self, other):
+        return self.size[0] + other if isinstance(other, numbers.Real) else -1
+
+
+def test_types_are_pythons_in_code_that_is_not_rewritten():
+    assert_as_python(lambda t, n: (Sized(t) + n / 7) + scale_of(t) + np.isscalar(n))
+
+
+def test_operators_by_their_names():
+    def function(t, n):
+        return operator.is_(t > n, True) + 2 * operator.not_(t) + 4 * operator.contains([1, 9], t)
+
+    assert_as_python(function)
+
+
+def test_a_wrapper_may_reword_errors():
+    def checked(function, *arguments):
+        try:
+            return function(*arguments)
+        except Exception as error:
+            raise TypeError(f"in {function}") from error
+
+    assert_as_python(lambda t, n: checked(operator.mul, t, n))
+
+
+def test_errors_give_inner_functions_their_own_names():
+    def function(t, n):
+        if t > n:
+            (lambda: 0)(t)  # here
+
+    assert_refused(r"own_names.<locals>.function.<locals>.<lambda>\(\) takes 0", function)
