@@ -123,6 +123,9 @@ class _Search:
                 for queue in joins[name]:
                     issued[queue] += self.family.queues[queue].ordered
                     flying[queue][at] = issued[queue]
+                    if len(flying[queue]) > _OLDEST:
+                        ended = issued[queue] - _OLDEST
+                        flying[queue] = {a: n for a, n in flying[queue].items() if n > ended}
         return tuple(
             {at: count - serial for at, serial in queue.items() if count - serial < _OLDEST}
             for queue, count in zip(flying, issued, strict=True)

@@ -37,6 +37,14 @@ def test_a_register_waits_for_its_load(code, is_safe):
     assert found(code) == ([] if is_safe else ["load-wait v_mov_b32"])
 
 
+@pytest.mark.parametrize("later, is_safe", [(62, False), (63, True)])
+def test_a_load_has_landed_once_a_full_counter_of_others_has_been_issued(later, is_safe):
+    loads = [f"global_load_dword v{2 + n}, v0, s[0:1]" for n in range(1 + later)]
+    assert found(" | ".join([*loads, "v_mov_b32 v1, v2"])) == ["load-wait v_mov_b32"] * (
+        not is_safe
+    )
+
+
 @pytest.mark.parametrize("target, is_safe", [("gfx942", True), ("gfx1100", False)])
 def test_stores_count_with_loads_only_on_cdna(target, is_safe):
     code = "global_load_b32 v1, v0, s[0:1] | global_store_b32 v0, v2, s[0:1] | s_waitcnt vmcnt(1)"
