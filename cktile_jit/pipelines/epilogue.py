@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import cktile_jit as ck
@@ -21,7 +22,8 @@ def in_pieces(tile: ck.DistributedTensor) -> Iterator[tuple[tuple[int, int], Any
     The work on one piece ends before that on the next begins, so only one needs registers for it.
     """
     digits = [digit for digit in tile.distribution.element_digits if digit.length % 2 == 0]
-    axes = sorted(x.dim for x in digits if x.stride * x.length == tile.shape[x.dim or 0])
+    outermost = {(digit.dim, digit.stride * digit.length) for digit in digits}
+    axes = [axis for axis in (0, 1) if (axis, tile.lengths[axis]) in outermost]
     if tile.distribution.elements <= _MOST_ELEMENTS or not axes:
         yield (0, 0), tile
         ck.sched_barrier()
@@ -39,7 +41,8 @@ def store_shuffled(window: ck.TileWindow, tile: ck.DistributedTensor) -> None:
     if own * window.dtype.itemsize < _NARROWEST_STORE_BYTES:
         wide = _with_longer_runs(tile.distribution, VECTOR_BYTES // window.dtype.itemsize)
         if ck.load_store_traits(window, wide).vector_width > own:
-            tile = ck.convert_tile(tile, wide, at_most="lanes")
+            with suppress(ck.TileError):  # Odd counts of waves would take it through LDS.
+                tile = ck.convert_tile(tile, wide, at_most="lanes")
     ck.store_tile(window, tile)
 
 
