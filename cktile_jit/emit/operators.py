@@ -12,6 +12,7 @@ from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.hooks import require
 from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
 from cktile_jit.emit.trace import current_trace, is_staging
+from cktile_jit.emit.unwrapped import POLYNOMIAL, unwrapped, where_outgrown
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
 
@@ -40,11 +41,15 @@ def apply(operation: str, *operands: Any) -> Any:
         return exact
     if operation == "power" and all(map(_is_integer, operands)):
         _require_a_whole_power(operands[1])
+    if operation in POLYNOMIAL and operation != "left_shift":
+        operands = where_outgrown(*operands)
     leader: Any = Operand
     for operand in operands:
         if isinstance(operand, Operand) and operand._rank > leader._rank:
             leader = operand
-    return leader._apply(operation, operands)
+    result = leader._apply(operation, operands)
+    form = operation in POLYNOMIAL and unwrapped(operation, operands[0], operands[1], result)
+    return result._unwrapping_to(form) if form else result
 
 
 def _compare_mixed_signs(operation: str, a: Any, b: Any) -> Any:

@@ -13,6 +13,7 @@ from cktile_jit.dtypes import DType, bit_width, is_integer
 from cktile_jit.emit.facts import UNKNOWN, Facts
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.unwrapped import Unwrapped
 from cktile_jit.emit.values import Scalar, Vector, call, in_registers
 from cktile_jit.intrinsics import casts
 from cktile_jit.intrinsics.bits import paired, reinterpret
@@ -41,6 +42,8 @@ class Registers:
     weak: bool = False
     #: What holds for every element.
     facts: Facts = UNKNOWN
+    #: Its factors are scalars, and registers in the order of these.
+    unwrapped: Unwrapped | None = None
 
     @staticmethod
     def of(packs: Sequence[Pack]) -> Registers:
@@ -74,7 +77,11 @@ class Registers:
         return len(self.slots)
 
     def take(self, elements: Iterable[int]) -> Registers:
-        return replace(self, slots=tuple(self.slots[element] for element in elements))
+        taken = list(elements)
+        form = self.unwrapped and self.unwrapped.with_factors(
+            lambda x: x.take(taken) if isinstance(x, Registers) else x
+        )
+        return replace(self, slots=tuple(self.slots[element] for element in taken), unwrapped=form)
 
     def scalar(self, element: int) -> Scalar:
         pack, position = self.slots[element]
@@ -148,7 +155,7 @@ def map_registers(function: Callable[..., Any], *operands: Registers) -> Registe
 
 def cast_registers(registers: Registers, dtype: DType, saturate: bool = False) -> Registers:
     if registers.dtype == dtype and not saturate:
-        return replace(registers, weak=False)
+        return replace(registers, weak=False, unwrapped=None)
     cast = map_registers(
         lambda pack: call(casts.cast(registers.dtype, dtype, pack.count, saturate), pack), registers
     )

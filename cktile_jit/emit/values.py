@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from functools import lru_cache
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from llvmlite import ir
@@ -25,20 +25,19 @@ from cktile_jit.dtypes import (
 )
 from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
 from cktile_jit.emit.folding import converted, fitted
-from cktile_jit.emit.hooks import require
 from cktile_jit.emit.operators import Operand, apply, refusal, require_that_it_fits
 from cktile_jit.emit.promotion import (
     COMPARISONS,
     PREDICATES,
     Kind,
     Known,
-    gives_way,
     is_number,
     kind_of_number,
     typing,
 )
 from cktile_jit.emit.trace import Residue, current_trace, is_staging
 from cktile_jit.emit.uniformity import Uniform
+from cktile_jit.emit.unwrapped import Unwrapped, as_index
 from cktile_jit.errors import TileError, is_for_the_compiler, is_our_frame
 from cktile_jit.intrinsics import arithmetic, casts
 from cktile_jit.intrinsics.types import Register, llvm_type, register_type
@@ -75,18 +74,6 @@ class Vector(Value):
     def __init__(self, value: ir.Value, dtype: DType, count: int) -> None:
         super().__init__(value, register_type(dtype, count))
         self.dtype, self.count = dtype, count
-
-
-class Unwrapped(NamedTuple):
-    """What a typed integer would be if it had not wrapped: `sum(value * scale) + offset`."""
-
-    terms: tuple[tuple[Scalar, Any], ...]
-    offset: Any = 0
-
-    def times(self, number: Any) -> Unwrapped:
-        return Unwrapped(
-            tuple((x, scale * number) for x, scale in self.terms), self.offset * number
-        )
 
 
 class Scalar(Operand, Value):
@@ -137,6 +124,14 @@ class Scalar(Operand, Value):
         """As a descriptor holds it: Python's, unless its type asks for 64 bits."""
         return self if self.dtype == int64 else as_index(self)
 
+    def _as_python_int(self) -> Scalar:
+        return as_python_int(self)
+
+    def _unwrapping_to(self, form: Unwrapped) -> Scalar:
+        result = self.but()
+        result.unwrapped = form
+        return result
+
     def _facts_here(self) -> Facts:
         """Its facts, with what the branches that lead here have tested."""
         return current_trace().refined(self._ir, self.dtype, self.facts)
@@ -148,8 +143,6 @@ class Scalar(Operand, Value):
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Scalar:
         conditions = [truth(operands[0])] if operation == "where" else []
         operands = operands[len(conditions) :]
-        if operation in _LINEAR and _outgrows(*operands):
-            operands = tuple(as_index(x) if getattr(x, "unwrapped", None) else x for x in operands)
         known = tuple(map(known_of, operands))
         work, (dtype, weak), facts = typing(operation, known)
         if (kept := _identity_operand(operation, operands, dtype)) is not None:
@@ -165,14 +158,6 @@ class Scalar(Operand, Value):
         result = result if work == dtype else convert(result, dtype)
         if operation in ("add", "remainder") and weak and type(operands[1]) is int:
             _note_residue(result, operation, *operands)
-        if (
-            operation in _LINEAR
-            and not weak
-            and is_integer(dtype)
-            and dtype.itemsize <= 4
-            and not facts.fits(dtype)
-        ):
-            result.unwrapped = _unwrapped(operation, *operands)
         return result
 
     @property
@@ -225,44 +210,6 @@ def _identity_operand(operation: str, operands: tuple[Any, ...], dtype: DType) -
         if type(other) is int and other == _RIGHT_IDENTITIES[operation] and kept.dtype == dtype:
             return kept
     return None
-
-
-_LINEAR = frozenset({"add", "subtract", "multiply"})
-
-
-def _outgrows(a: Any, b: Any) -> bool:
-    """Whether one has an unwrapped form, and the other makes the result Python's."""
-    return any(
-        getattr(x, "unwrapped", None) and gives_way(x.dtype) and _is_pythons(y)
-        for x, y in ((a, b), (b, a))
-    )
-
-
-def _is_pythons(value: Any) -> bool:
-    return isinstance(value, Scalar) and value.weak and is_integer(value.dtype)
-
-
-def _unwrapped(operation: str, a: Any, b: Any) -> Unwrapped | None:
-    """Only a Python integer starts one: what typed integers do among themselves is NumPy's."""
-    numbers = [x for x in (a, b) if kind_of(x).weak]
-    if not numbers and not any(getattr(x, "unwrapped", None) for x in (a, b)):
-        return None
-    left, right = (
-        x.unwrapped or Unwrapped(((x, 1),))
-        if isinstance(x, Scalar) and not x.weak
-        else Unwrapped((), x if kind_of(x).weak else int(x))
-        for x in (a, b)
-    )
-    if operation != "multiply":
-        right = right if operation == "add" else right.times(-1)
-        found = Unwrapped(left.terms + right.terms, left.offset + right.offset)
-    elif left.terms and right.terms:
-        return None
-    else:
-        found = left.times(right.offset) if left.terms else right.times(left.offset)
-    factors = found.offset, *(scale for _, scale in found.terms)
-    is_hash = len(factors) > 8 or any(isinstance(x, int) and abs(x) >= 2**63 for x in factors)
-    return None if is_hash else found
 
 
 def _note_comparison(
@@ -375,18 +322,6 @@ def as_python_int(value: Scalar) -> Scalar:
     if value.weak and dtype == narrowest(facts):
         return value
     return value.astype(narrowest(facts)).but(weak=True)
-
-
-def as_index(value: Scalar) -> Scalar:
-    """As `as_python_int`, but a loaded index times a pitch is taken as if it had not wrapped."""
-    if value.unwrapped is None:
-        return as_python_int(value)
-    terms, offset = value.unwrapped
-    index: Scalar = sum((as_python_int(x) * scale for x, scale in terms), offset)
-    if value.dtype.itemsize < 4:  # A program might mean a byte to wrap.
-        message = f" wraps in {value.dtype}, and is used as an index; widen it first with `int`"
-        require(index == value, (index, ""), message + ", or mask it if it is meant to wrap")
-    return index
 
 
 def clamped(value: Scalar, reach: int = FAR) -> Scalar:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from typing import Any
 
@@ -10,7 +9,7 @@ from cktile_jit.emit.carried import Carried
 from cktile_jit.emit.operators import Operand
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace, is_staging
-from cktile_jit.errors import TileError, is_library_module
+from cktile_jit.errors import TileError, user_frames
 from cktile_jit.heap.reach import Body, Reach
 
 
@@ -46,9 +45,7 @@ def dropped(before: Counter[str] | None, value: Any, source: str, name: str | No
 
 def _is_kept(result: Any) -> bool:
     """Whether the statement left it in an object, as `cursor.advance()` may before returning it."""
-    frame: Any = sys._getframe(1)
-    while is_library_module(frame.f_globals.get("__name__")):
-        frame = frame.f_back
+    frame = next(iter(user_frames()))
     reach = Reach([*frame.f_locals.items(), ("", Body(frame.f_code, frame.f_globals))])
     held = (x for record in reach.holders.values() for x in record.contents.values())
     return any(x is result for item in held for x in (item if type(item) is tuple else (item,)))

@@ -11,7 +11,8 @@ from cktile_jit.emit.facts import Facts, narrowest
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.promotion import is_number
 from cktile_jit.emit.trace import MAX_UNROLLED_ITERATIONS, is_staging
-from cktile_jit.emit.values import FAR, Scalar, as_python_int, as_scalar, clamped, describe, kind_of
+from cktile_jit.emit.unwrapped import as_index
+from cktile_jit.emit.values import FAR, Scalar, as_scalar, clamped, describe, kind_of
 from cktile_jit.errors import TileError
 
 
@@ -73,7 +74,7 @@ def unrolled(indices: range, factor: int) -> Range | range:
 def as_counters(indices: Range) -> list[Scalar]:
     """Its bounds in one type that holds them all. They are typed, so that their sums may wrap."""
     start, stop, step = (
-        as_python_int(as_scalar(x)) for x in (indices.start, indices.stop, indices.step)
+        as_index(as_scalar(x)) for x in (indices.start, indices.stop, indices.step)
     )
     if start.facts.low >= 0 and step.facts.low > 0 and stop.facts.high <= FAR:
         start, step = clamped(start), clamped(step)  # How far past the stop makes no difference.

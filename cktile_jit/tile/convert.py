@@ -107,7 +107,7 @@ def _by_lanes(
         for position, member in enumerate(members(first))
     }
     ordered = tuple(slots[tuple(offset)] for offset in wanted.element_offsets.tolist())
-    return DistributedTensor(wanted, replace(tile.registers, slots=ordered))
+    return DistributedTensor(wanted, replace(tile.registers, slots=ordered, unwrapped=None))
 
 
 def _through_lds(tile: DistributedTensor, wanted: Distribution) -> DistributedTensor:

@@ -18,7 +18,8 @@ from cktile_jit.emit.facts import Facts, result_facts
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, as_index, as_python_int, as_scalar, clamped, describe
+from cktile_jit.emit.unwrapped import as_index
+from cktile_jit.emit.values import Scalar, as_python_int, as_scalar, clamped, describe
 from cktile_jit.errors import TileError
 
 Result = TypeVar("Result")

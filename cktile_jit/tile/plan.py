@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from cktile_jit.emit.control import control_uniformity
 from cktile_jit.emit.uniformity import Uniform, uniformity
-from cktile_jit.emit.values import Scalar, as_index, facts_of
+from cktile_jit.emit.unwrapped import as_index
+from cktile_jit.emit.values import Scalar, facts_of
 from cktile_jit.layout import Distribution
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound, Locator

@@ -12,11 +12,12 @@ import numpy as np
 
 from cktile_jit.dtypes import DType, as_dtype, bit_width, bool_, is_integer
 from cktile_jit.emit.carried import Carried
-from cktile_jit.emit.facts import UNKNOWN, Facts
+from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
 from cktile_jit.emit.operators import Operand, require_that_it_fits
 from cktile_jit.emit.promotion import PREDICATES, is_number, is_storable, promote, typing
 from cktile_jit.emit.registers import Registers, cast_registers, map_registers
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.unwrapped import Unwrapped
 from cktile_jit.emit.values import (
     Scalar,
     call,
@@ -165,6 +166,24 @@ class DistributedTensor(Operand, Carried):
             if order is not None:
                 return {"distribution": self.distribution, "registers": other.registers.take(order)}
         return None
+
+    @property
+    def unwrapped(self) -> Unwrapped | None:
+        form = self.registers.unwrapped
+        return form and form.with_factors(
+            lambda x: replace(self, registers=x) if isinstance(x, Registers) else x
+        )
+
+    def _unwrapping_to(self, form: Unwrapped) -> DistributedTensor:
+        form = form.with_factors(
+            lambda x: x if isinstance(x, Scalar) else registers_as(x, self.distribution)
+        )
+        return replace(self, registers=replace(self.registers, unwrapped=form))
+
+    def _as_python_int(self) -> DistributedTensor:
+        facts = self.registers.facts.in_type(self.dtype)
+        registers = self.astype(narrowest(facts)).registers
+        return replace(self, registers=replace(registers, weak=True, facts=facts))
 
     def _facts_here(self) -> Facts:
         return self.registers.facts

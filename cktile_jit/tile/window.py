@@ -12,7 +12,8 @@ import numpy as np
 from cktile_jit.dtypes import DType, is_integer
 from cktile_jit.emit.carried import Carried
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.emit.values import Scalar, as_index, describe
+from cktile_jit.emit.unwrapped import as_index
+from cktile_jit.emit.values import Scalar, describe
 from cktile_jit.errors import TileError
 from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_axis, as_int, as_ints, as_tuple
@@ -149,6 +150,7 @@ def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int
         raise TileError(
             f"indices must be integers, but this is a {indices!r}; convert it with `astype(int32)`"
         )
+    indices = as_index(indices) if indices.unwrapped else indices
     if indices.ndim == 1:
         indices = indices[tuple(slice(None) if dim == axis else None for dim in range(window.ndim))]
     if indices.ndim != window.ndim or any(

@@ -161,6 +161,40 @@ def test_a_loaded_index_times_a_pitch(pitch, dtype):
     assert out[0] == -1  # Wrapped, it would be element 3.
 
 
+@pytest.mark.parametrize(
+    "place",
+    [
+        lambda slot, lane: slot * 1024,
+        lambda slot, lane: (slot << 10) + 3,
+        lambda slot, lane: (slot + 1) * 1024 - 1000,
+        lambda slot, lane: slot * 1024 + lane,
+        lambda slot, lane: slot * 1024 + lane.astype(slot.dtype),
+    ],
+)
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+def test_loaded_indices_are_exact_in_gathers_and_ranges(place, dtype):
+    lanes = ck.named_distribution([{"lane": 64}], [["lane"]])
+
+    @ck.tile_kernel
+    def fetch(pool, slots, out):
+        def window(array):
+            return ck.make_tile_window(ck.make_naive_tensor_view(array), (64,), (0,), lanes)
+
+        places = place(ck.load_tile(window(slots)), *ck.tile_indices(lanes))
+        gather = ck.make_gather_window(window(pool), places[None, :][0])
+        ck.store_tile(window(out), ck.load_tile(gather, fill=-1))
+        lane = ck.thread_id()
+        first = place(ck.load_scalar(slots, lane), lane)
+        for at in range(first, first + 1):
+            ck.store_scalar(out, 64 + lane, ck.load_scalar(pool, at, fill=-1))
+
+    pool, out = np.arange(2048, dtype=np.int32), np.zeros(128, np.int32)
+    slots = np.resize([0, 1, 2**22, 2**22 + 1], 64)
+    fetch[1](pool, slots.astype(dtype), out)
+    exact = place(slots, np.arange(64))
+    assert out.tolist() == np.where(exact < len(pool), exact, -1).tolist() * 2
+
+
 def test_sums_of_indices_are_exact():
     @ck.tile_kernel
     def total(n, out):
