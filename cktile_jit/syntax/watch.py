@@ -174,36 +174,38 @@ def _unread_updates(function: ast.FunctionDef) -> dict[ast.stmt, str]:
     given |= {
         x.target.id for x in scope if isinstance(x, ast.For) and isinstance(x.target, ast.Name)
     }
-    updates = {x: name for x in scope if isinstance(x, ast.stmt) and (name := _updated(x)) in given}
+    updates = {x: _updated(x) for x in scope if isinstance(x, ast.stmt)}
+    updates = {x: names for x, names in updates.items() if names and given.issuperset(names)}
     if not updates:
         return {}
     inner = [x for x in scope if isinstance(x, ast.FunctionDef | ast.Lambda | ast.ClassDef)]
     unread = {}
-    for update, name in updates.items():
+    for update, names in updates.items():
         own = set(ast.walk(update))
         loops = [x for x in scope if isinstance(x, _LOOPS) and update in walk_scope([x])]
         since = min((x.lineno, x.col_offset) for x in (update, *loops))
         later = (
-            x for x in _reads(function, name) if (x.lineno, x.col_offset) > since and x not in own
+            x for x in _reads(function, names) if (x.lineno, x.col_offset) > since and x not in own
         )
-        if not any(later) and not any(any(_reads(x, name)) for x in inner):
-            unread[update] = str(name)
+        if not any(later) and not any(any(_reads(x, names)) for x in inner):
+            unread[update] = ", ".join(names)
     return unread
 
 
-def _updated(statement: ast.stmt) -> str | None:
+def _updated(statement: ast.stmt) -> list[str]:
     if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
-        return statement.target.id
+        return [statement.target.id]
     if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
-        name = getattr(statement.targets[0], "id", "")
-        return name if any(_reads(statement.value, name)) else None
-    return None
+        (target,) = statement.targets
+        names = [getattr(x, "id", "") for x in getattr(target, "elts", [target])]
+        return names if all(any(_reads(statement.value, [name])) for name in names) else []
+    return []
 
 
-def _reads(tree: ast.AST, name: str) -> Iterator[ast.Name]:
+def _reads(tree: ast.AST, names: list[str]) -> Iterator[ast.Name]:
     for node in ast.walk(tree):
         target = node.target if isinstance(node, ast.AugAssign) else None
-        if isinstance(target, ast.Name) and target.id == name:
+        if isinstance(target, ast.Name) and target.id in names:
             yield target
-        elif isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Load):
+        elif isinstance(node, ast.Name) and node.id in names and isinstance(node.ctx, ast.Load):
             yield node

@@ -56,6 +56,10 @@ def moving_and_keeping_it(mma, a, b, acc, window):
     window = ck.move_tile_window(window, (16, 0))  # here
 
 
+def moving_two_at_once(mma, a, b, acc, window):
+    acc, window = mma(a, b, acc), ck.move_tile_window(window, (16, 0))  # here
+
+
 @pytest.mark.parametrize(
     "mark", [ck.tile_function, lambda function: function], ids=["marked", "plain"]
 )
@@ -69,6 +73,7 @@ def moving_and_keeping_it(mma, a, b, acc, window):
         (scaling_each_item, "nothing reads it"),
         (moving_as_a_statement, r"write `window = ck.move_tile_window\(window"),
         (moving_and_keeping_it, "return it, and write `window = "),
+        (moving_two_at_once, "return it, and write `acc, window = "),
     ],
 )
 def test_an_update_in_place_is_refused(function, pattern, mark):

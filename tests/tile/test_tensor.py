@@ -238,7 +238,7 @@ def indexing_an_array(x):
         (slicing_at_run_time, "JIT-time value is needed"),
         (branching_on_a_tile, "neither true nor false.*where"),
         (changing_distribution_in_a_loop, "`tile`.*distribution must be the same"),
-        (dropping_a_moved_window, "is dropped.*window = move_tile_window"),
+        (dropping_a_moved_window, "is dropped.*window = ck.move_tile_window"),
         (summing_as_numpy_does, r"use `block_tile_reduce\(tile, ck.add"),
         (forgetting_the_reduced_axis, r"lacks axis 1.*tile\[:, None\]"),
         (adding_to_a_window, "call `load_tile`"),
