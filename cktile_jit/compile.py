@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cktile_jit.dtypes import int64
 from cktile_jit.emit.arguments import make_arguments, parameter_type
-from cktile_jit.emit.entry import declare_kernel, finish_kernel, settle_block_size
+from cktile_jit.emit.entry import bound_wave_id, declare_kernel, finish_kernel, settle_block_size
 from cktile_jit.emit.trace import Trace, tracing
 from cktile_jit.frontend.body import run_body
 from cktile_jit.frontend.functions import TileFunction
@@ -18,8 +17,9 @@ from cktile_jit.passes.fences import place_fences
 from cktile_jit.passes.graph import Graph
 from cktile_jit.passes.marks import remove_marks
 from cktile_jit.passes.pressure import note_crowding
+from cktile_jit.passes.scalar_loads import use_scalar_loads
 from cktile_jit.passes.waits import place_waits
-from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields, index_dtype
+from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields
 from cktile_jit.targets import Target, targeting
 
 
@@ -36,21 +36,23 @@ def stage(
     code = body.__wrapped__.__code__
     parameters = [parameter_type(field) for field in fields(specs)]
     kernel = declare_kernel(body.__wrapped__.__name__, parameters, target)
-    is_large = long_grid or index_dtype(specs) == int64
-    trace = Trace(kernel, target, index_dtype(specs), None if is_large else SHORT_GRID)
+    trace = Trace(kernel, target, specs, None if long_grid else SHORT_GRID)
+    trace.findings.block_size = block_size
     with tracing(trace), targeting(target):
         run_body(body, list(make_arguments(specs)), constants)
         graph = Graph(kernel)
         place_fences(graph)
+        use_scalar_loads(graph, trace.findings)
         place_waits(graph)
         align_barriers(kernel)
         remove_marks(kernel)
         if "amdgcn" in target.features:
             keep_lanes_together(kernel)
-            note_crowding(kernel, trace.findings.loads)
+            note_crowding(kernel, trace.findings)
 
     found = trace.findings
     block_size = settle_block_size(trace, block_size)
+    bound_wave_id(trace, block_size)
     lds_bytes = max((lds.offset + lds.nbytes for lds in found.allocations), default=0)
     finish_kernel(kernel, target, block_size, lds_bytes, found.waves_per_eu)
     return StagedKernel(

@@ -31,6 +31,8 @@ class ArraySpec(NamedTuple):
     backwards: bool
     #: Whether it spans 2**31 bytes or more, or has that many elements, or 2**30 on an axis.
     large: bool
+    #: Of a large one with no such axis, those at each index of which the rest is not large.
+    outer_axes: tuple[int, ...] = ()
 
 
 class ScalarSpec(NamedTuple):

@@ -91,14 +91,18 @@ def buffer_atomic(op: str, dtype: DType, count: int = 1) -> Intrinsic:
     return instruction(f"buffer_atomic_{op} of {register}", signature, {feature: emit})
 
 
+def needs_a_loop(op: str, dtype: DType, target: Target) -> bool:
+    """The hardware's float minimum and maximum drop a NaN, which NumPy's keep."""
+    lacking = name_of(dtype) == "bfloat16" and "atomic_bf16" not in target.features
+    return is_float(dtype) and (op != "add" or lacking)
+
+
 def _update(op: str, target: Target, pointer: ir.Value, value: Expr) -> ir.Value:
     builder, dtype, count = value.builder, value.dtype, value.count
     space = Space(pointer.type.addrspace)
     ordering = f'syncscope("{scope_of(space, target)}") monotonic'
 
-    # The hardware's float minimum and maximum drop a NaN, which NumPy's keep.
-    lacking = name_of(dtype) == "bfloat16" and "atomic_bf16" not in target.features
-    if is_float(dtype) and (op != "add" or lacking):
+    if needs_a_loop(op, dtype, target):
 
         def loop(builder: ir.IRBuilder, pointer: ir.Value, operand: ir.Value) -> ir.Value:
             return _exchange_loop(op, target, pointer, Expr(builder, operand, dtype), ordering)

@@ -187,6 +187,15 @@ def buffer_load(dtype: DType, count: int = 1, cache: str | None = None) -> Intri
     return instruction("buffer_load", signature, {"buffer": emit})
 
 
+def make_scalar(load: ir.CallInstr) -> None:
+    """Turn a `buffer_load` with no wave's offset and no cache hint into `s_buffer_load`."""
+    buffer, offset, _, policy = load.args
+    kind = ir.FunctionType(load.type, [buffer.type, I32, I32])
+    name = f"llvm.amdgcn.s.buffer.load.{llvm.suffix(load.type)}"
+    callee = load.module.globals.get(name) or ir.Function(load.module, kind, name)
+    load.operands = [callee, buffer, offset, policy]
+
+
 @cache
 def buffer_store(dtype: DType, count: int = 1, cache: str | None = None) -> Intrinsic:
     """`buffer_store(value, buffer, lane's byte offset, wave's byte offset)`.

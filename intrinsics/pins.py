@@ -52,6 +52,10 @@ def needed(builder: ir.IRBuilder, value: ir.Value) -> None:
     llvm.verbatim(builder, VOID, _USE, value)
 
 
+def needed_as_scalar(builder: ir.IRBuilder, value: ir.Value) -> None:
+    llvm.verbatim(builder, VOID, _USE.replace('"v"', '"s"'), value)
+
+
 def is_anchor(instruction: ir.Instruction) -> bool:
     return instruction.opname == _ANCHOR
 

@@ -80,9 +80,11 @@ class Resources(NamedTuple):
     vgprs: int | None = None
     agprs: int | None = None
     sgprs: int | None = None
-    #: Vector registers that live in memory. (Scalar ones spill to lanes of a vector register.)
+    #: Vector registers that live in memory.
     spills: int | None = None
     scratch_bytes: int | None = None
+    #: Scalar registers that live in lanes of a vector register.
+    sgpr_spills: int | None = None
 
 
 def read_resources(assembly: str) -> Resources:
@@ -95,6 +97,7 @@ def read_resources(assembly: str) -> Resources:
         sgprs=counts["sgpr_count"],
         spills=counts["vgpr_spill_count"],
         scratch_bytes=counts["private_segment_fixed_size"],
+        sgpr_spills=counts["sgpr_spill_count"],
     )
 
 

@@ -14,7 +14,7 @@ from cktile_jit.emit.carried import Alternatives, Carried
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar
+from cktile_jit.emit.values import Scalar, as_python_int
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space, llvm_type
 from cktile_jit.signature import ArgumentSpec, ArraySpec, Field, ScalarSpec, fields
@@ -31,6 +31,7 @@ class Array(Carried):
     address: Scalar
     backwards: bool
     large: bool
+    outer_axes: tuple[int, ...]
     #: Which of the kernel's arguments it is.
     arguments: Alternatives
 
@@ -90,8 +91,7 @@ def _scalar(spec: ScalarSpec, parameter: ir.Argument) -> Scalar:
 
 
 def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument]) -> Array:
-    trace = current_trace()
-    longest, farthest = (1 << 62, 1 << 62) if spec.large else ((1 << 30) - 1, (1 << 31) - 1)
+    trace, all_wide = current_trace(), spec.large and not spec.outer_axes
     shape: list[Any] = [None] * spec.ndim
     strides: list[Any] = [1] * spec.ndim
     for (_, role, axis, dtype), value in parameters.items():
@@ -102,13 +102,22 @@ def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument])
             )
             continue
         if role == "length":
+            longest = 1 << 62 if all_wide else (1 << 30) - 1
             facts = Facts(0, longest, spec.length_multiple if axis == spec.unit_axis else 1)
         else:
+            farthest = 1 << 62 if all_wide or axis in spec.outer_axes else (1 << 31) - 1
             multiple = max(spec.alignment // spec.dtype.itemsize, 1)
             facts = Facts(-farthest if spec.backwards else 0, farthest, multiple)
         number = Scalar(value, dtype, weak=True, facts=facts, uniform=Uniform.IN_BLOCK)
-        (shape if role == "length" else strides)[axis] = number
+        (shape if role == "length" else strides)[axis] = as_python_int(number)
     owner = Alternatives([argument])
     return Array(
-        spec.dtype, tuple(shape), tuple(strides), address, spec.backwards, spec.large, owner
+        spec.dtype,
+        tuple(shape),
+        tuple(strides),
+        address,
+        spec.backwards,
+        spec.large,
+        spec.outer_axes,
+        owner,
     )

@@ -50,7 +50,13 @@ def _loops() -> list[Region]:
     return [region for region in current_trace().regions if region.kind == "loop"]
 
 
-def fork(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] = list) -> list[Any]:
+def fork(
+    condition: Any,
+    then: Callable[[], Any],
+    otherwise: Callable[[], Any] = list,
+    *,
+    is_likely: bool = False,
+) -> list[Any]:
     """A branch of the compiler's own. Its arms change no Python state, and give lists of packs.
 
     If the condition differs between lanes, they must hold no fence or cross-lane instruction.
@@ -60,7 +66,9 @@ def fork(condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any] =
     trace = current_trace()
     builder, start = trace.builder, trace.builder.block
     blocks = [trace.new_block(name, [start]) for name in ("then", "else", "join")]
-    builder.cbranch(condition.ir, *blocks[:2])
+    choice = builder.cbranch(condition.ir, *blocks[:2])
+    if is_likely:
+        choice.set_weights([2000, 1])
     ends = []
     for block, arm in zip(blocks, (then, otherwise), strict=False):
         builder.position_at_end(block)

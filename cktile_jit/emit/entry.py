@@ -100,6 +100,15 @@ def _check_repeatable(claims: Sequence[Claim], stated: int, target: Target) -> N
             )
 
 
+def bound_wave_id(trace: Trace, block_size: int) -> None:
+    """The kernel may have read it before its block's size was known. LLVM drops the checks."""
+    if trace.wave_id is not None:
+        waves = -(-block_size // trace.target.wave_size)
+        trace.wave_id.set_metadata(
+            "range", trace.function.module.add_metadata([I32(0), I32(waves)])
+        )
+
+
 def finish_kernel(
     kernel: ir.Function, target: Target, block_size: int, lds_bytes: int, waves_per_eu: int | None
 ) -> None:

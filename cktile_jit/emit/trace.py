@@ -17,6 +17,7 @@ from cktile_jit.emit.lowering import lower_typed
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.errors import Location, TileError, user_locations
 from cktile_jit.module import Fallback, LdsAllocation, Site
+from cktile_jit.signature import ArgumentSpec, ScalarSpec, index_dtype
 from cktile_jit.targets import Target
 
 #: Staging refuses a kernel that unrolls to more than this, long before LLVM would choke on it.
@@ -32,6 +33,12 @@ class Claim(NamedTuple):
     per_wave: bool
     #: It is a step through LDS, for which the compiler allocates only one tile's room.
     whole_block: bool
+    where: tuple[Location, ...]
+
+
+class UniformLoad(NamedTuple):
+    #: The arguments that it may read.
+    owners: frozenset[int]
     where: tuple[Location, ...]
 
 
@@ -66,6 +73,10 @@ class Findings:
     iterations: int = 0
     has_copies: bool = False
     waves_per_eu: int | None = None
+    #: Once the launch or a distribution has settled it.
+    block_size: int | None = None
+    #: Loads of one element at a place on which the wave agrees.
+    uniform_loads: dict[ir.Instruction, UniformLoad] = field(default_factory=dict)
     #: The trace's own, once the code has come to rely on it.
     max_blocks: int | None = None
     allocations: list[LdsAllocation] = field(default_factory=list)
@@ -95,9 +106,16 @@ class Trace:
     """Emits into one LLVM function."""
 
     def __init__(
-        self, function: ir.Function, target: Target, index_dtype: DType, max_blocks: int | None
+        self,
+        function: ir.Function,
+        target: Target,
+        specs: Sequence[ArgumentSpec],
+        max_blocks: int | None,
     ) -> None:
-        self.function, self.target, self.index_dtype = function, target, index_dtype
+        self.function, self.target = function, target
+        #: The type of coordinates and offsets: in any view, and in one that spans under 2 GiB.
+        self.index_dtype = index_dtype(specs)
+        self.compact_index_dtype = index_dtype([x for x in specs if isinstance(x, ScalarSpec)])
         #: The longest grid that the code is for, along its first axis. None stands for any.
         self.max_blocks = max_blocks
         self.findings = Findings()
@@ -124,6 +142,8 @@ class Trace:
         self.comparisons: dict[ir.Value, tuple[Any, ...]] = {}
         #: The bounds that an integer has from a block onwards.
         self._tested: dict[tuple[ir.Value, DType], list[tuple[ir.Block, Facts]]] = {}
+        #: The instruction that gives `wave_id`, on targets where it hides the number's range.
+        self.wave_id: ir.Instruction | None = None
         #: The conditions that `unlikely` was given.
         self.unlikely: set[ir.Value] = set()
         #: Results of the symbolic index algebra, which a tile's accesses ask for over and over.

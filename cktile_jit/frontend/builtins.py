@@ -106,6 +106,11 @@ def _int(value: Any) -> Scalar:
 def _check_fits_int64(value: Any, reader: str) -> None:
     if isinstance(value, Scalar) and value.dtype == uint64:
         assertion(value < 2**63, lambda: f"{reader} gives an int64, which cannot hold {value}")
+    elif isinstance(value, Scalar) and is_float(value.dtype):
+        assertion(
+            abs(value.astype(float64)) < 2.0**63,
+            lambda: f"{reader} cannot make an integer of {value}",
+        )
 
 
 def _float(value: Any) -> Scalar:
@@ -145,6 +150,8 @@ def _log(x: Any, base: Any = None) -> Any:
 def _range(*bounds: Any) -> Range:
     for bound in bounds:
         _check_fits_int64(bound, "`range`")
+    if len(bounds) == 3 and isinstance(bounds[2], Scalar) and bounds[2].facts.low <= 0:
+        assertion(bounds[2] != 0, lambda: "the step of a `range` must not be zero")
     return Range(0, *bounds) if len(bounds) == 1 else Range(*bounds)
 
 

@@ -7,21 +7,20 @@ minutes, so the toolchains give such a kernel the basic one.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
 from itertools import accumulate
 
 from llvmlite import ir
 
-from cktile_jit.module import CROWDED
+from cktile_jit.emit.trace import Findings
+from cktile_jit.module import CROWDED, Fallback
 
 #: The vector registers that every instruction can name.
 _REGISTERS = 256
 
 
-def note_crowding(kernel: ir.Function, loads: Sequence[tuple[ir.Value, int]]) -> None:
-    """`loads` are the values that came from global memory, each with its size in bits."""
+def note_crowding(kernel: ir.Function, findings: Findings) -> None:
     # An access needs a register for its offset as well.
-    sizes = {id(value): max(bits // 32, 1) + 1 for value, bits in loads}
+    sizes = {id(value): max(bits // 32, 1) + 1 for value, bits in findings.loads}
     if sum(sizes.values()) <= _REGISTERS:
         return
     spans: dict[int, list[int]] = {}
@@ -36,3 +35,5 @@ def note_crowding(kernel: ir.Function, loads: Sequence[tuple[ir.Value, int]]) ->
         changes.subtract({last: sizes[value]})
     if max(accumulate(changes[place] for place in sorted(changes)), default=0) > _REGISTERS:
         kernel.attributes.put(CROWDED, "true")
+        reason = f"what is loaded fills over {_REGISTERS} registers, so they are assigned crudely"
+        findings.fallbacks.append(Fallback(reason, ()))

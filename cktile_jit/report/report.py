@@ -170,7 +170,7 @@ class Report:
 
     def _rows(self) -> Iterator[tuple[str, str]]:
         target, mix = self._staged.target, self.hot_loop
-        vgprs, agprs, sgprs, spills, scratch_bytes = self.resources
+        vgprs, agprs, sgprs, spills, scratch_bytes, sgpr_spills = self.resources
         yield "matrix", ", ".join(self.matrix_instructions) or "none"
         if vgprs is None:
             yield (
@@ -183,7 +183,9 @@ class Report:
             scratch = f", {scratch_bytes:,} bytes of scratch memory per thread" * bool(
                 scratch_bytes
             )
-            yield "spills", (f"{spills} VGPRs" if spills else "none") + scratch
+            kinds = {"VGPRs": spills, "SGPRs, to lanes of VGPRs": sgpr_spills}
+            spilled = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+            yield "spills", (spilled or "none") + scratch
         yield "LDS", f"{self._staged.lds_bytes:,} of {target.lds_bytes:,} bytes"
         yield "occupancy", str(self.occupancy)
         counts = (f"{n} {kind}".replace(" ", "\N{NO-BREAK SPACE}") for kind, n in mix.kinds.items())

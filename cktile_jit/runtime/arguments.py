@@ -110,7 +110,7 @@ def _unit_axis(array: Array, strides: list[int]) -> int | None:
 
 
 def _array_spec(array: Array, strides: list[int], unit_axis: int | None) -> ArraySpec:
-    low, high = array.extent
+    large = not _is_small(array.dtype.itemsize, array.shape, strides)
     others = [stride for axis, stride in enumerate(strides) if axis != unit_axis]
     widest = MAX_ACCESS_BYTES // array.dtype.itemsize
     return ArraySpec(
@@ -120,9 +120,24 @@ def _array_spec(array: Array, strides: list[int], unit_axis: int | None) -> Arra
         alignment=math.gcd(MAX_ACCESS_BYTES, _address(array), *others),
         length_multiple=1 if unit_axis is None else math.gcd(widest, array.shape[unit_axis]),
         backwards=min(strides, default=0) < 0,
-        large=max(high - low, math.prod(array.shape)) >= LARGE_SPAN
-        or max(array.shape, default=0) >= LARGE_AXIS,
+        large=large,
+        outer_axes=outer_axes(array.dtype.itemsize, array.shape, strides) if large else (),
     )
+
+
+def _is_small(itemsize: int, shape: Sequence[int], strides: Sequence[int], fixed: Sequence[int] = ()) -> bool:
+    """Whether 32 bits reach all of what is left at each index of the `fixed` axes."""
+    rest = [x for axis, x in enumerate(zip(shape, strides, strict=True)) if axis not in fixed]
+    size = math.prod(length for length, _ in rest)
+    span = size and itemsize + sum((length - 1) * abs(step) for length, step in rest)
+    return max(span, size) < LARGE_SPAN and max(shape, default=0) < LARGE_AXIS
+
+
+def outer_axes(itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The fewest of the axes with the longest strides whose slices are small, if there are any."""
+    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    choices = (order[:count] for count in range(1, len(shape)) if min(strides) >= 0)
+    return tuple(sorted(next((x for x in choices if _is_small(itemsize, shape, strides, x)), ())))
 
 
 def _address(array: Array) -> int:
@@ -162,6 +177,8 @@ def _broken_array_assumptions(spec: ArraySpec, argument: Array) -> Iterator[str]
         yield f"must have no negative stride, but its strides are {strides} bytes"
     if found.large > spec.large:
         yield f"must be under 2 GiB and 2**31 elements, 2**30 on an axis, but is {shape}"
+    if spec.outer_axes and not _is_small(spec.dtype.itemsize, shape, strides, spec.outer_axes):
+        yield f"must be under 2 GiB at each index of axes {spec.outer_axes}, but is {shape}"
 
 
 def _kind(spec: ArgumentSpec) -> str:

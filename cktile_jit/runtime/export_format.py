@@ -140,6 +140,7 @@ def _is_possible(program: Program) -> bool:
             and (spec.unit_axis is None or is_among(spec.unit_axis, range(spec.ndim)))
             and all(is_among(n, (1, 2, 4, 8, 16)) for n in (spec.alignment, spec.length_multiple))
             and type(spec.backwards) is type(spec.large) is bool
+            and all(is_among(axis, range(spec.ndim)) for axis in spec.outer_axes)
         )
 
     target, names = program.target, program.argument_names
@@ -148,6 +149,7 @@ def _is_possible(program: Program) -> bool:
         and len(set(names)) == len(names)
         and is_among(program.block_size, range(1, target.max_block_size + 1))
         and is_among(program.lds_bytes, range(target.lds_bytes + 1))
+        and (program.max_blocks is None or is_among(program.max_blocks, range(1, 2**31)))
         and all(is_among(axis, range(3)) for axis in program.grid_axes)
         and all(map(is_possible, program.specs))
     )
@@ -177,7 +179,7 @@ def _describe(program: Program, code_name: str) -> dict[str, Any]:
             "name": name,
             "kind": "array" if isinstance(spec, ArraySpec) else "scalar",
             "written": index in program.writes,
-            "assumes": {**spec._asdict(), "dtype": spec.dtype.name},
+            "assumes": _assumptions(spec),
             "kernargs": [
                 {
                     "offset": offset,
@@ -210,6 +212,14 @@ def _describe(program: Program, code_name: str) -> dict[str, Any]:
     }
 
 
+def _assumptions(spec: ArgumentSpec) -> dict[str, Any]:
+    """An array's `outer_axes` are left out where it has none."""
+    fields = {**spec._asdict(), "dtype": spec.dtype.name}
+    return {name: list(x) if isinstance(x, tuple) else x for name, x in fields.items() if x != ()}
+
+
 def _read_spec(argument: dict[str, Any]) -> ArgumentSpec:
-    assumes = argument["assumes"]
+    assumes = {
+        name: tuple(x) if isinstance(x, list) else x for name, x in argument["assumes"].items()
+    }
     return _KINDS[argument["kind"]](**{**assumes, "dtype": as_dtype(assumes["dtype"])})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from typing import Any, TypeVar, cast
 
@@ -16,9 +16,10 @@ from cktile_jit.emit.entry import LDS_BASE
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.operators import apply
 from cktile_jit.emit.registers import Pack, splat
-from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.trace import UniformLoad, current_trace
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.emit.values import Scalar, Value, call, constant, convert
+from cktile_jit.errors import user_locations
 from cktile_jit.intrinsics import arithmetic, memory
 from cktile_jit.intrinsics.types import Pointer, Space
 from cktile_jit.signature import MAX_ACCESS_BYTES
@@ -177,6 +178,9 @@ class Addressing:
         )
         return pack
 
+    def load_all(self, accesses: Sequence[Access], fill: Any, cache: str | None) -> list[Pack]:
+        return [self.load(access, fill, cache) for access in accesses]
+
     def store(self, access: Access, pack: Pack, cache: str | None) -> None:
         instruction = memory.store(self.view.space, pack.dtype, pack.count, cache)
         pointer = self.pointer(access.offset)
@@ -264,16 +268,52 @@ class BufferAddressing(Addressing):
         return nbytes & (_BUFFER_BYTES - 1) if may_stray else nbytes
 
     def load(self, access: Access, fill: Any, cache: str | None) -> Pack:
-        dtype, count = self.view.dtype, len(access.elements)
-        pack: Pack = call(memory.buffer_load(dtype, count, cache), *self.operands(access))
-        inside, filler = self.is_inside(access), convert(fill, dtype)
-        if inside is True or is_all_zero_bits(filler):
-            return pack
-        choose = arithmetic.elementwise("where", dtype, count)
-        return call(choose, splat(convert(inside, bool_), count), pack, splat(filler, count))
+        return self.load_all([access], fill, cache)[0]
+
+    def load_all(self, accesses: Sequence[Access], fill: Any, cache: str | None) -> list[Pack]:
+        dtype = self.view.dtype
+        packs: list[Pack] = [
+            call(memory.buffer_load(dtype, len(x.elements), cache), *self.operands(x))
+            for x in accesses
+        ]
+        filler, insides = convert(fill, dtype), list(map(self.is_inside, accesses))
+        if is_all_zero_bits(filler):
+            return packs
+
+        def filled() -> list[Pack]:
+            return [_filled(*pair, filler) for pair in zip(packs, insides, strict=True)]
+
+        if not loop_depth():
+            return filled()
+        # Choosing waits for the loads. Only a lane at an edge must, so a prefetch stays in flight.
+        distinct = {id(inside): inside for inside in insides}.values()
+        return fork(all_of(distinct), lambda: packs, filled, is_likely=True)
+
+    def load_uniform(self, access: Access, fill: Any) -> Any:
+        """One word, by an instruction that a pass makes scalar where that is safe."""
+        buffer, lane_offset, wave_offset = self.operands(access)
+        loaded = call(
+            memory.buffer_load(self.view.dtype),
+            buffer,
+            lane_offset + wave_offset,
+            constant(0, int32),
+        )
+        instruction = loaded.ir if isinstance(loaded.ir, ir.CallInstr) else loaded.ir.operands[0]
+        current_trace().findings.uniform_loads[instruction] = UniformLoad(
+            frozenset(self.view.owners), user_locations()
+        )
+        # The manuals do not promise that a scalar load gives zero when it is out of range.
+        return _filled(loaded, self.is_inside(access), convert(fill, self.view.dtype))
 
     def store(self, access: Access, pack: Pack, cache: str | None) -> None:
         call(memory.buffer_store(pack.dtype, pack.count, cache), pack, *self.operands(access))
+
+
+def _filled(pack: Pack, inside: Any, filler: Scalar) -> Any:
+    if inside is True:
+        return pack
+    choose, count = arithmetic.elementwise("where", pack.dtype, pack.count), pack.count
+    return call(choose, splat(convert(inside, bool_), count), pack, splat(filler, count))
 
 
 def _suits_a_scalar_offset(term: Term, factor: int) -> bool:
@@ -292,8 +332,10 @@ def addressing(planner: Planner, only_if: Any = True, cache: str | None = None) 
         return Addressing(planner, only_if)
     if not view.compact:
         trace.note_fallback(
-            "the array has a negative stride or spans 2 GiB, so it is reached through 64-bit "
+            "the view has a negative stride or spans 2 GiB, so it is reached through 64-bit "
             "pointers and not a buffer descriptor"
+            + f"; a slice at one index of axes {view.outer_axes} would not be"
+            * bool(view.outer_axes)
         )
         return Addressing(planner, only_if)
     return BufferAddressing(planner, only_if)

@@ -45,6 +45,10 @@ def _update(operation: str, destination: Any, value: Any, index: Any, order: str
         if isinstance(way, BufferAddressing) and feature in current_trace().target.features:
             buffered = atomics.buffer_atomic(operation, pack.dtype, pack.count)
             return call(buffered, pack, *way.operands(access))
+        if atomics.needs_a_loop(operation, pack.dtype, current_trace().target):
+            current_trace().note_fallback(
+                f"an atomic {operation} of {pack.dtype} is a compare-and-swap loop"
+            )
         instruction = atomics.atomic(operation, way.view.space, pack.dtype, pack.count)
         pointer = way.pointer(access.offset)
         (old,) = fork(

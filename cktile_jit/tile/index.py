@@ -64,7 +64,10 @@ class Term:
 def _remembered(operator: Callable[[Index, Any], Result]) -> Callable[[Index, Any], Result]:
     def look_up(index: Index, other: Any) -> Result:
         other = Index.of(other)
-        known, key = current_trace().simplified, (operator, index, other)
+        known, key = (
+            current_trace().simplified,
+            (operator, index, other, current_trace().index_dtype),
+        )
         if (result := known.get(key)) is None:
             result = known[key] = operator(index, other)
         return result

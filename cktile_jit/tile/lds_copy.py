@@ -27,9 +27,12 @@ from cktile_jit.tile.addressing import Addressing, BufferAddressing
 from cktile_jit.tile.index import Index
 from cktile_jit.tile.ordering import copying
 from cktile_jit.tile.plan import Access, Planner, Run, TooWide, acts_as_one, runs_along
+from cktile_jit.tile.reach import indexing
 from cktile_jit.tile.threads import get_warp_size, wave_id
 from cktile_jit.tile.transfer import distribution_for, load_tile, store_tile
 from cktile_jit.tile.window import TileWindow, as_window
+
+_BANK_BYTES = 128
 
 
 class _Copies(NamedTuple):
@@ -59,7 +62,8 @@ def async_load_tile(
             "`async_load_tile` copies to LDS from an array, between windows of one shape and type; "
             f"but this is to a {destination!r} from a {source!r}"
         )
-    _copy(destination, source, distribution_for(source, distribution), cache)
+    with indexing(source.view.compact):
+        _copy(destination, source, distribution_for(source, distribution), cache)
 
 
 def async_load_bytes(source: TileWindow, distribution: Distribution) -> int:
@@ -78,7 +82,9 @@ def async_load_bytes(source: TileWindow, distribution: Distribution) -> int:
 
 
 def _suits_a_buffer(window: TileWindow) -> bool:
-    return window.view.compact and all(indices is None for indices in window.gathered)
+    """A swizzle mixes rows that are shorter than the banks, and so their gathered indices."""
+    has_long_rows = window.lengths[-1] * window.dtype.itemsize >= _BANK_BYTES
+    return window.view.compact and (has_long_rows or not _index_axes(window))
 
 
 @not_rehearsed
@@ -150,13 +156,14 @@ def _scattered(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
 def _consecutive(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
     """A wave's lanes land side by side, so each fetches whatever the LDS layout keeps at its place.
 
-    A swizzle thereby moves to the global side. Of the distribution, only the thread count matters.
+    A swizzle thereby moves to the global side. Of the distribution, only the thread count matters,
+    and which gathered indices each thread holds.
     """
     distribution, window = reader.distribution, reader.window
     assert distribution is not None
     threads, width = distribution.threads, row.bytes // window.dtype.itemsize
-    if not (_suits_a_buffer(window) and _suits_a_buffer(writer.window)):
-        raise TooWide("a window is gathered, or the source has a negative stride or spans 2 GiB")
+    if not window.view.compact or any(x is not None for x in writer.window.gathered):
+        raise TooWide("the destination is gathered, or the source runs backwards or spans 2 GiB")
     # Threads copy each other's elements, so all of the tile's must agree on where those are.
     lanes = get_warp_size()
     if threads % lanes or not acts_as_one(reader, writer):
@@ -172,26 +179,76 @@ def _consecutive(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
     ):
         raise TooWide(f"the LDS layout does not keep runs of {row.bytes} bytes together")
 
-    bits = [reader.thread // (1 << bit) % 2 for bit in range(in_threads - in_vector)]
+    # The bits of a place: those within a vector, the threads', and those of each thread's copies.
+    in_lanes = (lanes * width).bit_length() - 1
+    by_wave = _bits_of_waves(reader, basis, in_lanes, in_threads - in_lanes)
+    by_thread = [*range(in_vector, in_lanes), *by_wave]
+    bits = [reader.thread // (1 << bit) % 2 for bit in range(len(by_thread))]
     lane = [
         reduce(
-            xor,
-            (bit * int(step[d]) for bit, step in zip(bits, basis[in_vector:], strict=False)),
-            Index(),
+            xor, (bit * int(basis[at][d]) for bit, at in zip(bits, by_thread, strict=True)), Index()
         )
         for d in range(window.ndim)
     ]
-    wave_start = Index.of(wave_id()) * (lanes * width) if threads > lanes else Index()
+    wave = Index.of(wave_id()) if by_wave else Index()
+    if set(np.diff(by_wave)) <= {1}:
+        wave_start = wave * (1 << min(by_wave, default=0))
+    else:
+        wave_start = sum(
+            (wave // (1 << n) % 2 * (1 << at) for n, at in enumerate(by_wave)), Index()
+        )
+    starts = _spread(np.arange(threads), by_thread)
+    by_copy = [bit for bit in range(in_lanes, len(basis)) if bit not in by_wave]
     sources: list[Access] = []
     offsets, ragged = [], None
-    for place in range(0, 1 << len(basis), threads * width):
+    for place in _spread(np.arange(1 << len(by_copy)), by_copy).tolist():
         start = _coordinates_at(place, basis).tolist()
         at = [own ^ step for own, step in zip(lane, start, strict=True)]
-        plan = reader.plan(at, [Run((0,), (0,) * window.ndim)], dim, width)
+        element = _element_with_indices(reader, _coordinates_at(starts + place, basis), dim)
+        plan = reader.plan(at, [Run((element,), (0,) * window.ndim)], dim, width)
         sources += plan.accesses
         offsets.append(corner + wave_start + place)
         ragged = plan.ragged if ragged is None else ragged
     return _Copies(row, sources, offsets, ragged)
+
+
+def _spread(numbers: Any, places: Sequence[int]) -> Any:
+    """Each number, with its bits moved to these places."""
+    return sum(((numbers >> bit & 1) << at for bit, at in enumerate(places)), numbers * 0)
+
+
+def _index_axes(window: TileWindow) -> list[int]:
+    """The dimensions along which the gathered indices vary."""
+    tiles = [tile for tile in window.gathered if tile is not None]
+    return [d for d in range(window.ndim) if any(tile.lengths[d] > 1 for tile in tiles)]
+
+
+def _bits_of_waves(reader: Planner, basis: Any, first: int, count: int) -> list[int]:
+    """Any bits above the lanes' will do, so a gather takes those whose indices the waves hold."""
+    assert reader.distribution is not None
+    axes, free, chosen = _index_axes(reader.window), list(range(first, len(basis))), []
+    for bit in range(count):
+        held: Any = (
+            reader.distribution.coordinates()[get_warp_size() << bit, 0, axes] if axes else []
+        )
+        chosen.append(next((at for at in free if np.array_equal(basis[at][axes], held)), free[0]))
+        free.remove(chosen[-1])
+    return chosen
+
+
+def _element_with_indices(reader: Planner, wanted: Any, dim: int) -> int:
+    """The element of which each thread holds the gathered indices for its `wanted` coordinates."""
+    if not (axes := _index_axes(reader.window)):
+        return 0
+    assert reader.distribution is not None
+    held = reader.distribution.coordinates()[..., axes]
+    matches = (held == wanted[:, None, axes]).all(axis=(0, 2))
+    if dim in axes or not matches.any():
+        raise TooWide(
+            "the threads do not hold the indices of the rows that they would copy; gather in a "
+            "`coalesced_distribution` whose rows are those of the LDS view"
+        )
+    return int(matches.argmax())
 
 
 def _coordinates_at(place: Any, basis: Any) -> Any:

@@ -17,6 +17,7 @@ from cktile_jit.intrinsics import sync
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.transforms import Freeze, PassThrough
+from cktile_jit.tile.reach import indexing
 from cktile_jit.tile.view import TensorView
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -56,11 +57,11 @@ def accessing(view: TensorView, mode: Mode) -> Iterator[None]:
     if view.space is Space.GLOBAL:
         for argument in view.owners if writes else ():
             trace.findings.writes.setdefault(argument, user_locations())
-        with trace.site(argument=_owner(view)):
+        with trace.site(argument=_owner(view)), indexing(view.compact):
             mark(GlobalAccess(frozenset(view.owners), mode))
             yield
         return
-    with trace.site(allocation=_owner(view)):
+    with trace.site(allocation=_owner(view)), indexing(True):
         mark(_access(view, writes=writes))
         yield
 

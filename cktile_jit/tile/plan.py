@@ -56,6 +56,10 @@ class TooWide(Exception):
     """Says why accesses of some width would be wrong."""
 
 
+class _Apart(TooWide):
+    """No alignment or length would help."""
+
+
 class Planner:
     """Plans the accesses of one distribution through one window."""
 
@@ -68,6 +72,8 @@ class Planner:
         self._indices: dict[int, Any] = {}
         #: Why the last call of `widest` did not find a wider plan.
         self.limit = ""
+        #: Whether it would have, had more been known of the array and the origin.
+        self.is_hindered = False
         if distribution is not None:
             self.thread = thread_number(distribution.threads)
             self.lane = coordinates_of(self.thread, distribution.thread_digits, window.ndim)
@@ -117,6 +123,7 @@ class Planner:
                     plan = self.plan(self.lane, runs_along(distribution, dim, width), dim, width)
                 except TooWide as reason:
                     reasons.append(f"along dimension {dim}, {reason}")
+                    self.is_hindered |= not isinstance(reason, _Apart)
                     continue
                 if allow_ragged or plan.ragged is None:
                     return plan
@@ -131,10 +138,8 @@ class Planner:
         """Each run as one access of `width` elements along `dim`, from the coordinates `lane`."""
         window, position = self.window, Index.position(width, dim)
         nbytes = width * window.dtype.itemsize
-        if width > 1 and facts_of(window.view.address).multiple < nbytes:
-            raise TooWide(f"the array's address or strides are not multiples of {nbytes} bytes")
         if width > 1 and dim in self._indices:
-            raise TooWide("its coordinates are gathered")
+            raise _Apart("its coordinates are gathered")
         accesses, ragged = [], None
         for run in runs:
             within = self._coordinates(lane, run)
@@ -143,7 +148,9 @@ class Planner:
             offset, lower_bounds = self.locator.locate(moved)
             offset -= position
             if offset.has_position:
-                raise TooWide("neighbouring elements are not neighbours in memory")
+                raise _Apart("neighbouring elements are not neighbours in memory")
+            if width > 1 and facts_of(window.view.address).multiple < nbytes:
+                raise TooWide(f"the array's address or strides are not multiples of {nbytes} bytes")
             if offset.facts.multiple < width:
                 raise TooWide(f"the origin or a stride is not known to be a multiple of {width}")
             bounds = []
@@ -162,7 +169,7 @@ class Planner:
         within = [first + by for first, by in zip(lane, run.start, strict=True)]
         for dim, indices in self._indices.items():
             if any(indices[element] is not indices[run.elements[0]] for element in run.elements):
-                raise TooWide("each element has a gathered index of its own")
+                raise _Apart("each element has a gathered index of its own")
             within[dim] = indices[run.elements[0]]
         return within
 

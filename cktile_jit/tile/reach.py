@@ -1,10 +1,12 @@
 """Where Python's integers, which are exact, become a window's coordinates, which are 32-bit.
 
-That is so in a kernel whose arrays are all under 2 GiB, where 64 bits would only slow its loops.
+That is so in a view that spans under 2 GiB, where 64 bits would only slow a kernel's loops.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cktile_jit.dtypes import int32, int64
@@ -17,6 +19,18 @@ from cktile_jit.tile.index import typed
 
 _LONGEST_AXIS = 1 << 30
 _REMEDY = "give the view a length of type int64, which makes its coordinates 64-bit"
+
+
+@contextmanager
+def indexing(compact: bool) -> Iterator[None]:
+    """Surrounds work on one view. A compact one has 32 bits beside large arrays too."""
+    trace = current_trace()
+    outside = trace.index_dtype
+    trace.index_dtype = trace.compact_index_dtype if compact else outside
+    try:
+        yield
+    finally:
+        trace.index_dtype = outside
 
 
 def _reach(length: Any) -> int | None:

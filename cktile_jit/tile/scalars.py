@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from cktile_jit.dtypes import is_float
 from cktile_jit.emit.arguments import Array
-from cktile_jit.emit.control import loop_uniformity
+from cktile_jit.emit.control import loop_depth, loop_uniformity
 from cktile_jit.emit.effects import Mode
 from cktile_jit.emit.promotion import is_storable
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform, uniformity
 from cktile_jit.emit.values import Scalar, convert, describe, kind_of
 from cktile_jit.errors import TileError
-from cktile_jit.tile.addressing import Addressing, addressing
+from cktile_jit.tile.addressing import Addressing, BufferAddressing, addressing
 from cktile_jit.tile.ordering import accessing
 from cktile_jit.tile.plan import Access, Planner
 from cktile_jit.tile.tensor import DistributedTensor
@@ -27,12 +28,19 @@ def load_scalar(view: Any, index: Any, fill: Any = 0, *, cache: str | None = Non
     """The element of a view or an array at `index`; outside it, `fill`."""
 
     def load(way: Addressing, access: Access) -> Any:
-        value: Any = way.load(access, checked_fill(fill, way.view.dtype), cache)
+        trace, dtype = current_trace(), way.view.dtype
+        filler = checked_fill(fill, dtype)
         uniform = min(way.planner.uniform, uniformity(fill), loop_uniformity())
         if cache == "bypass":  # Such a load polls, and each sees what is there at its own time.
-            in_lockstep = "independent_lanes" not in current_trace().target.features
+            in_lockstep = "independent_lanes" not in trace.target.features
             uniform = min(uniform, Uniform.IN_WAVE if in_lockstep else Uniform.NOT)
-        return as_uniform(value, uniform) if uniform else value
+        # A float is no address, so in a loop it stays in a vector register, and in flight until its
+        # use. A scalar load there would make each wait for LDS a wait for all of it.
+        is_scalar = uniform and not (is_float(dtype) and loop_depth())
+        if is_scalar and isinstance(way, BufferAddressing) and dtype.itemsize >= 4 and not cache:
+            return as_uniform(way.load_uniform(access, filler), uniform)
+        value: Any = way.load(access, filler, cache)
+        return as_uniform(value, uniform) if is_scalar else value.but(uniform=uniform)
 
     return at_element(view, index, load, mode="read", cache=cache)
 

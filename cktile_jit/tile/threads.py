@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from llvmlite import ir
+
 from cktile_jit.dtypes import int32
 from cktile_jit.emit.control import is_divergent
 from cktile_jit.emit.facts import Facts
@@ -53,7 +55,7 @@ def _most_blocks(axis: int) -> int:
 
 def thread_id() -> Scalar:
     """The thread's number in its block."""
-    return current_trace().at_entry(_read_thread_id)
+    return _within_block(current_trace().at_entry(_read_thread_id), 1)
 
 
 def _read_thread_id() -> Scalar:
@@ -70,11 +72,19 @@ def lane_id() -> Any:
 def wave_id() -> Any:
     """The wave's number in its block. The compiler knows that the wave's lanes agree on it."""
     # LLVM may not move a read of the first lane out of a loop.
-    return current_trace().at_entry(_read_wave_id)
+    return _within_block(current_trace().at_entry(_read_wave_id), get_warp_size())
 
 
 def _read_wave_id() -> Scalar:
-    return as_uniform(thread_id() // get_warp_size(), Uniform.IN_WAVE)
+    number = as_uniform(thread_id() // get_warp_size(), Uniform.IN_WAVE)
+    if isinstance(number.ir, ir.CallInstr):
+        current_trace().wave_id = number.ir
+    return number
+
+
+def _within_block(number: Scalar, threads_each: int) -> Scalar:
+    size = current_trace().findings.block_size
+    return number.but(facts=Facts(0, (size - 1) // threads_each)) if size else number
 
 
 def as_uniform(value: Scalar, uniform: Uniform) -> Scalar:
@@ -110,6 +120,8 @@ def claim(distribution: Any, *, whole_block: bool = False) -> Distribution:
     key = threads, distribution.p_lengths == (target.wave_size,) and not whole_block, whole_block
     if key not in trace.findings.claims:
         trace.findings.claims[key] = Claim(*key, user_locations())
+        if not key[1]:  # All that differ from it are errors.
+            trace.findings.block_size = trace.findings.block_size or threads
     return distribution
 
 

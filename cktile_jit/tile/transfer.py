@@ -169,6 +169,9 @@ def _by_widest(
     plain = Addressing(planner)
     plain.check_promises()
     plan = planner.widest(most_bytes)
+    if planner.is_hindered and planner.window.view.space is Space.GLOBAL:
+        elements = "one element" if plan.width == 1 else f"only {plan.width} elements"
+        current_trace().note_fallback(f"each access moves {elements}: {planner.limit}")
     if plan.ragged is None:
         return run(plan)
     narrow = planner.widest(most_bytes, allow_ragged=False)
@@ -201,7 +204,7 @@ def _load(
 
         def load_all(plan: Plan) -> list[Pack]:
             way = addressing(planner, cache=cache)
-            packs = [way.load(access, fill, cache) for access in plan.accesses]
+            packs = way.load_all(plan.accesses, fill, cache)
             if window.view.space is Space.GLOBAL:
                 bits = bit_width(window.dtype)
                 current_trace().findings.loads += [(x.ir, x.count * bits) for x in packs]

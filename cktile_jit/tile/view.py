@@ -9,7 +9,8 @@ from typing import Any
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.arguments import Array
 from cktile_jit.emit.carried import Alternatives, Carried
-from cktile_jit.emit.values import describe
+from cktile_jit.emit.uniformity import uniformity
+from cktile_jit.emit.values import as_scalar, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import (
@@ -23,7 +24,8 @@ from cktile_jit.layout import (
     transform_tensor_descriptor,
 )
 from cktile_jit.layout.arguments import as_axes, as_ints
-from cktile_jit.tile.reach import shortened
+from cktile_jit.layout.transforms import Freeze, PassThrough
+from cktile_jit.tile.reach import indexing, shortened
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +41,8 @@ class TensorView(Carried):
     owners: Alternatives
     #: Whether every element lies less than 2**31 bytes past the address, and none before it.
     compact: bool = True
+    #: If not, the array's axes at each index of which it would be.
+    outer_axes: tuple[int, ...] = ()
 
     carried = ("descriptor", "address", "owners")
 
@@ -120,7 +124,13 @@ def make_naive_tensor_view(
     descriptor = make_naive_tensor_descriptor(array.shape, array.strides)
     compact = not (array.large or array.backwards)
     view = TensorView(
-        array.dtype, descriptor, Space.GLOBAL, array.address, array.arguments, compact
+        array.dtype,
+        descriptor,
+        Space.GLOBAL,
+        array.address,
+        array.arguments,
+        compact,
+        array.outer_axes,
     )
     if lengths is None and strides is None:
         return view
@@ -155,4 +165,34 @@ def transform_tensor_view(
     descriptor = as_view(view).descriptor
     descriptor = transform_tensor_descriptor(descriptor, transforms, lower_dims, upper_dims)
     *below, top = descriptor.stages
-    return replace(view, descriptor=replace(descriptor, stages=(*below, shortened(top))))
+    with indexing(view.compact):
+        descriptor = replace(descriptor, stages=(*below, shortened(top)))
+    return _rebased(replace(view, descriptor=descriptor))
+
+
+def _rebased(view: TensorView) -> TensorView:
+    """One slice of a large array gets an address of its own, and so offsets of 32 bits."""
+    indices = {axis: _frozen_index(view.descriptor, axis) for axis in view.outer_axes}
+    if not indices or any(x is None or not uniformity(x) for x in indices.values()):
+        return view
+    # The indices stay in the descriptor, with no stride, to be checked against their lengths.
+    strides = view.descriptor.base_strides
+    nbytes = sum(x * strides[axis] for axis, x in indices.items()) * view.dtype.itemsize
+    flat = tuple(0 if axis in indices else stride for axis, stride in enumerate(strides))
+    return replace(
+        view,
+        descriptor=replace(view.descriptor, base_strides=flat),
+        address=view.address + as_scalar(nbytes).astype(view.address.dtype),
+        compact=True,
+        outer_axes=(),
+    )
+
+
+def _frozen_index(descriptor: TensorDescriptor, axis: int) -> Any:
+    """The `i` of a `view[i]` that has dropped this axis of the array, or None."""
+    for stage in descriptor.stages:
+        transform, _, upper_dims = next(step for step in stage.steps if axis in step.lower_dims)
+        if not isinstance(transform, PassThrough):
+            return transform.index if isinstance(transform, Freeze) else None
+        (axis,) = upper_dims
+    return None

@@ -19,7 +19,7 @@ from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_axis, as_int, as_ints, as_tuple
 from cktile_jit.layout.transforms import is_static
 from cktile_jit.tile.coordinate import Anchors, move_anchors
-from cktile_jit.tile.reach import advanced, narrowed, require_within_reach
+from cktile_jit.tile.reach import advanced, indexing, narrowed, require_within_reach
 from cktile_jit.tile.slicing import read_subscript
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim
@@ -113,12 +113,14 @@ def make_tile_window(
         raise TileError(f"this is a {view!r}; slice it, move it, or make a window on its `.view`")
     view = as_view(view)
     lengths = as_ints(lengths, f"the lengths of a window on a {view!r}", 1, view.ndim)
-    origin = tuple(map(narrowed, as_coordinates(origin, "the origin", view.ndim), view.lengths))
+    origin = as_coordinates(origin, "the origin", view.ndim)
     promises = [in_bounds] * view.ndim if isinstance(in_bounds, bool) else in_bounds
     promises = tuple(map(bool, as_tuple(promises, "in_bounds", view.ndim)))
     if distribution is not None:
         distribution = fitting(distribution, lengths)
-    anchors = move_anchors(view.descriptor, None, origin, origin)
+    with indexing(view.compact):
+        origin = tuple(map(narrowed, origin, view.lengths))
+        anchors = move_anchors(view.descriptor, None, origin, origin)
     return TileWindow(view, lengths, origin, distribution, promises, anchors, (None,) * view.ndim)
 
 
@@ -130,10 +132,10 @@ def move_tile_window(window: TileWindow, step: Sequence[Any]) -> TileWindow:
 
 def moved(window: TileWindow, step: Sequence[Any], *, checked: bool = True) -> TileWindow:
     step = as_coordinates(step, "the step", window.ndim)
-    origin = tuple(
-        map(partial(advanced, checked=checked), window.origin, step, window.view.lengths)
-    )
-    anchors = move_anchors(window.view.descriptor, window.anchors, window.origin, step)
+    view, advance = window.view, partial(advanced, checked=checked)
+    with indexing(view.compact):
+        origin = tuple(map(advance, window.origin, step, view.lengths))
+        anchors = move_anchors(view.descriptor, window.anchors, window.origin, step)
     return replace(window, origin=origin, anchors=anchors)
 
 
@@ -159,7 +161,8 @@ def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int
         raise TileError(
             f"indices of shape {indices.lengths} do not fit a {window!r} along axis {axis}"
         )
-    require_within_reach(window.origin[axis], window.view.lengths[axis])
+    with indexing(window.view.compact):
+        require_within_reach(window.origin[axis], window.view.lengths[axis])
     return replace(
         window, gathered=(*window.gathered[:axis], indices, *window.gathered[axis + 1 :])
     )

@@ -110,6 +110,15 @@ def carrying_a_tile(out, n):
     store(out, total.astype(out.dtype))
 
 
+def truncating_infinity(out, n):
+    ck.store_scalar(out, 0, int(n * 1e308))  # here
+
+
+def stepping_by_zero(out, n):
+    for i in range(0, 9, n % 2):  # here
+        ck.store_scalar(out, i, 1)
+
+
 def inverting(out, n):
     ck.store_scalar(out, 0, 2**-n)  # here
 
@@ -126,6 +135,8 @@ def indexing_by_a_byte(out, n):
         (storing_a_tile, np.int32, "10000000000 does not fit int32"),
         (meeting_an_unsigned, np.int32, "-10000000000 does not fit uint32"),
         (carrying_a_tile, np.int32, "100000 does not fit int16"),
+        (truncating_infinity, np.int64, "cannot make an integer of inf"),
+        (stepping_by_zero, np.int32, "must not be zero"),
         (inverting, np.float32, "to the power of -100000 is a fraction"),
         (indexing_by_a_byte, np.int32, "640 wraps in uint8"),
     ],

@@ -107,3 +107,30 @@ def test_json_keeps_every_key_of_its_format():
     first += "scratch_bytes occupancy matrix_instructions hot_loop fallbacks"
     data = add.compile(FLOATS, FLOATS, FLOATS, target="gfx942").report().as_dict()
     assert data["format"] == 1 and set(first.split()) <= data.keys()
+
+
+def test_narrow_accesses_and_looping_atomics_are_fallbacks():
+    @ck.tile_kernel
+    def greatest(x, out):
+        spread = ck.coalesced_distribution((1024,), x.dtype, 1)
+        source, result = (
+            ck.make_tile_window(ck.make_naive_tensor_view(a), (1024,), (0,), spread)
+            for a in (x, out)
+        )
+        ck.atomic_max(result, ck.load_tile(source))
+
+    x = np.zeros(1028, np.float32)
+    narrow, looping = greatest.compile(x[1:], x, target="gfx942").report().fallbacks
+    assert "moves one element" in narrow.reason and "not multiples of" in narrow.reason
+    assert "compare-and-swap" in looping.reason and "atomic_max" in looping.where[0].source
+
+
+def test_scalar_registers_that_spill_are_shown():
+    @ck.tile_kernel
+    def many(table, out):
+        words = [ck.load_scalar(table, i) for i in ck.static_range(160)]
+        for i in range(out.shape[0]):
+            ck.store_scalar(out, i, sum(word ^ i for word in words) & 255)
+
+    report = many.compile(*np.zeros((2, 4), np.int32), target="gfx942").report()
+    assert report.as_dict()["sgpr_spills"] > 0 and "SGPRs, to lanes of VGPRs" in str(report)

@@ -122,7 +122,7 @@ class Writer:
             f"(isinstance({x}, int) + (type({y}) is float))",
         ]
         daring = [
-            f"named.get(f'w{{{x} % 2}}', 0)",
+            f'named.get(f"""w{{{self.number(names, 0)} % 2}}""", 0)',
             f"len(str({x}))",
             "(chosen is box) + 0",
             "same(chosen, other) + 0",

@@ -90,7 +90,7 @@ def test_an_origin_that_the_block_shares_keeps_the_copy_direct():
         return ck.load_scalar(starts, ck.block_id())
 
     built = copy_from.compile(data(), np.zeros(4, np.int32), data(), start=start, target="gfx950")
-    assert not built.staged.fallbacks and " lds\n" in built.asm
+    assert "ds_write" not in built.asm and " lds\n" in built.asm
 
 
 def test_strides_may_differ_between_waves(target):

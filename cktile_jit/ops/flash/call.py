@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.ops import checks
 from cktile_jit.ops.flash.kernel import Variant, attention_kernel
 from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
@@ -28,7 +28,7 @@ from cktile_jit.pipelines import (
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
-_DTYPES = ck.float16, ck.bfloat16, ck.float32
+_DTYPES = DTypes("float16", "bfloat16", "float32")
 #: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
 _LEAST_SCALE = float(np.finfo(np.float32).tiny)
 _GREATEST_SCALE = float(np.finfo(np.float32).max) * math.log(2)

@@ -67,6 +67,12 @@ def buffer_load(program: Program, call: Call) -> list[Register]:
         return [memory.gather(program, addresses, size, size * n) for n in range(count)]
 
 
+@model(rf"llvm\.amdgcn\.s\.buffer\.load{TYPE}")
+def scalar_buffer_load(program: Program, call: Call) -> list[Register]:
+    descriptor, offset, zero = call.operands
+    return buffer_load(program, call._replace(operands=[descriptor, offset, zero, zero])) or []
+
+
 @model(rf"{BUFFER}store{TYPE}")
 def buffer_store(program: Program, call: Call) -> None:
     values = call.operands[0].registers
