@@ -125,7 +125,9 @@ def _array_spec(array: Array, strides: list[int], unit_axis: int | None) -> Arra
     )
 
 
-def _is_small(itemsize: int, shape: Sequence[int], strides: Sequence[int], fixed: Sequence[int] = ()) -> bool:
+def _is_small(
+    itemsize: int, shape: Sequence[int], strides: Sequence[int], fixed: Sequence[int] = ()
+) -> bool:
     """Whether 32 bits reach all of what is left at each index of the `fixed` axes."""
     rest = [x for axis, x in enumerate(zip(shape, strides, strict=True)) if axis not in fixed]
     size = math.prod(length for length, _ in rest)

@@ -20,8 +20,8 @@ from cktile_jit.runtime.arguments import (
     LARGE_AXIS,
     LARGE_SPAN,
     MULTIPLE_BY_LOW_BITS,
-    outer_axes,
     Argument,
+    outer_axes,
     specialise,
     stepping_strides,
 )
@@ -196,7 +196,12 @@ class Guards:
         in_bytes = {axis: f"({step} * {reader.stride_bytes})" for axis, step in steps.items()}
         self.layouts[name] = Layout(address, lengths, in_bytes, itemsize)
         if spec.large:
-            signed = "".join(f"{strides[x]} * {reader.stride_bytes}, " if x in others else f"{itemsize * (x == unit_axis)}, " for x in axes)
+            signed = "".join(
+                f"{strides[x]} * {reader.stride_bytes}, "
+                if x in others
+                else f"{itemsize * (x == unit_axis)}, "
+                for x in axes
+            )
             found = f"{self.held(outer_axes)}({itemsize}, ({', '.join(lengths)},), ({signed}))"
             self.require(f"{found} == {spec.outer_axes}")
         in_elements = [

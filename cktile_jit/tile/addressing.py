@@ -26,6 +26,7 @@ from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound
 from cktile_jit.tile.index import Index, Term, emit, emit_typed, typed
 from cktile_jit.tile.plan import Access, Planner
+from cktile_jit.tile.threads import as_uniform
 
 Result = TypeVar("Result")
 
@@ -265,7 +266,10 @@ class BufferAddressing(Addressing):
         # A window far outside its view would have an offset past the buffer's end.
         planner = self.planner
         may_stray = shared.terms and (not any(planner.window.in_bounds) or planner.bounds_below())
-        return nbytes & (_BUFFER_BYTES - 1) if may_stray else nbytes
+        nbytes = nbytes & (_BUFFER_BYTES - 1) if may_stray else nbytes
+        # LLVM may compute it in a vector register, and would then loop over its lanes' values.
+        # In a loop, it keeps the counters scalar by itself, and this would cost instructions.
+        return as_uniform(nbytes, shared.uniform) if shared.terms and not loop_depth() else nbytes
 
     def load(self, access: Access, fill: Any, cache: str | None) -> Pack:
         return self.load_all([access], fill, cache)[0]

@@ -99,3 +99,15 @@ def test_lds_indexed_by_wave_has_no_branch(early):
         store(x, ck.load_tile(own, spread))
 
     assert "s_cbranch" not in per_wave.compile(np.zeros(64, np.float32), target="gfx942").asm
+
+
+def test_an_origin_from_three_minima_is_not_searched_for_lane_by_lane():
+    @ck.tile_kernel
+    def fetch(x, a, b, c):
+        spread = ck.coalesced_distribution((8, 256), x.dtype, 1)
+        row = max(min(a, b, c), 1) * 8
+        window = ck.make_tile_window(ck.make_naive_tensor_view(x), (8, 256), (row, 0), spread)
+        store(x, ck.load_tile(window))
+
+    asm = fetch.compile(np.zeros((8, 256), np.float32), 1, 2, 3, target="gfx942").asm
+    assert "s_cbranch_execnz" not in asm
