@@ -150,6 +150,8 @@ from cktile_jit.tile.reduce import block_tile_argmin as block_tile_argmin
 from cktile_jit.tile.reduce import block_tile_reduce as block_tile_reduce
 from cktile_jit.tile.scalars import load_scalar as load_scalar
 from cktile_jit.tile.scalars import store_scalar as store_scalar
+from cktile_jit.tile.scaling import dequantise as dequantise
+from cktile_jit.tile.scaling import quantise as quantise
 from cktile_jit.tile.schedule import sched_barrier as sched_barrier
 from cktile_jit.tile.schedule import sched_group_barrier as sched_group_barrier
 from cktile_jit.tile.schedule import sched_pin as sched_pin

@@ -84,20 +84,20 @@ _CDNA = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
 _MI300 = f"{_CDNA} mfma_mi300 atomic_bf16 late_store_data"
 _RDNA = "amdgcn scalar_registers buffer dpp_xmask permlanex16 half_registers"
 _RECENT = "fp8_ocp nan_minmax buffer_add_bf16"
-_PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 nan_minmax"
+_PTX = "ptx independent_lanes mma_sync ldmatrix cp_async cvt_bf16 bf16x2 nan_minmax"
 
 # fmt: off
 _CDNA2 = _family("cdna2", AMDGCN, 64, 64, 0x00020000, (3, 1, 0), has=_CDNA)
 _CDNA3 = _family("cdna3", AMDGCN, 64, 64, 0x00020000, (2, 17, 0), has=f"{_MI300} fp8_fnuz")
 _CDNA4 = _family("cdna4", AMDGCN, 64, 160, 0x00020000, (2, 17, 0),
                  has=f"{_MI300} {_RECENT} cvt_bf16 permlane_swap ds_read_tr lds_dma_x4 "
-                     "fp8_from_vgprs")
+                     "fp8_from_vgprs cvt_scale")
 _RDNA3 = _family("rdna3", AMDGCN, 32, 64, 0x31004000, (2, 1, 0), has=_RDNA)
 _RDNA4 = _family("rdna4", AMDGCN, 32, 64, 0x31004000, (1, 16, 16),
                  has=f"{_RDNA} {_RECENT} atomic_bf16 buffer_add_f16 global_load_tr "
                      "packed_block_ids")
 _AMPERE = _family("ampere", NVPTX, 32, 99, has=_PTX)
-_HOPPER = _family("hopper", NVPTX, 32, 227, has=f"{_PTX} atomic_bf16")
+_HOPPER = _family("hopper", NVPTX, 32, 227, has=f"{_PTX} atomic_bf16 cvt_fp8x2")
 # fmt: on
 
 _LARGE_WGP = replace(_WGP, vgprs=1536, vgpr_granule=24)

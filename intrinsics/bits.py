@@ -58,15 +58,22 @@ def _unpacked(builder: ir.IRBuilder, octets: ir.Value) -> ir.Value:
     return nibbles
 
 
-def _packed(builder: ir.IRBuilder, nibbles: ir.Value) -> ir.Value:
-    count = nibbles.type.count
-    origins = [_origin(nibbles, index) for index in range(count)]
+def packed_places(nibbles: ir.Value) -> list[tuple[ir.Value, int]] | None:
+    """The vector and the place of each pair's byte, if these are just the halves of such bytes."""
+    origins = [_origin(nibbles, index) for index in range(nibbles.type.count)]
     pairs = zip(origins[::2], origins[1::2], strict=True)
-    # Bytes that were loaded packed reach a matrix instruction untouched, which LLVM would not see.
     if all(
         a is b and hasattr(a, "unpacks") and (i % 2, j) == (0, i + 1) for (a, i), (b, j) in pairs
     ):
-        return _gathered(builder, [(vector.unpacks, index // 2) for vector, index in origins[::2]])
+        return [(vector.unpacks, index // 2) for vector, index in origins[::2]]
+    return None
+
+
+def _packed(builder: ir.IRBuilder, nibbles: ir.Value) -> ir.Value:
+    count = nibbles.type.count
+    # Bytes that were loaded packed reach a matrix instruction untouched, which LLVM would not see.
+    if places := packed_places(nibbles):
+        return _gathered(builder, places)
     low, high = (llvm.shuffle(builder, nibbles, range(half, count, 2)) for half in (0, 1))
     mask, shift = (low.type([constant] * (count // 2)) for constant in (15, 4))
     return builder.or_(builder.and_(low, mask), builder.shl(high, shift))

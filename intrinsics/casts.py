@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
@@ -27,22 +27,21 @@ from cktile_jit.dtypes import (
     name_of,
     uint32,
 )
-from cktile_jit.intrinsics import llvm, pins
+from cktile_jit.errors import TileError
+from cktile_jit.intrinsics import llvm, unpacking
+from cktile_jit.intrinsics.converters import Converter, converter
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr
-from cktile_jit.intrinsics.llvm import FLOAT, I1, I8, I32
 from cktile_jit.intrinsics.types import llvm_type, register_type
+from cktile_jit.intrinsics.words import from_words, to_words
 from cktile_jit.targets import Target
 
-#: The feature whose `v_cvt_pk` instructions read and write each format, and their name for it.
-HARDWARE_FP8 = {
-    "float8_e4m3fnuz": ("fp8_fnuz", "fp8"),
-    "float8_e5m2fnuz": ("fp8_fnuz", "bf8"),
-    "float8_e4m3fn": ("fp8_ocp", "fp8"),
-    "float8_e5m2": ("fp8_ocp", "bf8"),
-}
 #: The floats that travel as their bits, and are computed with as float32.
 ENCODED = DTypes("bfloat16", *MINIFLOATS.names)
+#: Both 16-bit floats hold every value of these.
+EXACT_IN_HALVES = DTypes(
+    "int4", "uint4", "int8", "uint8", *(name for name in MINIFLOATS.names if "e8m0" not in name)
+)
 
 _MANTISSA, _BIAS = 23, 127  # Of float32.
 
@@ -66,17 +65,54 @@ def cast(source: DType, result: DType, count: int = 1, saturate: bool = False) -
         def body(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
             return convert(Expr(builder, value, source), result, target, saturate).value
 
-        if source in EXTENDED or result in EXTENDED:
+        # Only code in line sees which bytes its nibbles came from, and lets the next code see it.
+        packs = 4 in map(bit_width, (source, result)) and "cvt_scale" in target.features
+        if (source in EXTENDED or result in EXTENDED) and not packs:
             return llvm.outlined(builder, name, llvm_type(result, count), body, value)
         return body(builder, value)
 
     return instruction(name, register_type(result, count)(register_type(source, count)), emit)
 
 
+@cache
+def scaled_cast(source: DType, result: DType, count: int = 1) -> Intrinsic:
+    """`scaled_cast(x, scale)` widens `x * scale` or narrows `x / scale`, in one instruction a pair.
+
+    The scale is one float8_e8m0fnu.
+    """
+    name, power = f"scaled_cast.{source.name}.{result.name}.x{count}", dtypes.float8_e8m0fnu
+
+    def emit(builder: ir.IRBuilder, target: Target, value: ir.Value, code: ir.Value) -> ir.Value:
+        x, scale = Expr(builder, value, source), Expr(builder, code, power)
+        row = converter(source, result, target, scaled=True)
+        if row is None:
+            raise TileError(f"{target} has no scaled conversion from {source} to {result}")
+        if row.saturates:
+            return _encode_in_hardware(row, x, target, True, scale).value
+        return row(target, x, scale).value
+
+    signature = register_type(result, count)(register_type(source, count), register_type(power))
+    return instruction(name, signature, {"cvt_scale": emit})
+
+
+def slow_step(source: DType, result: DType, target: Target) -> str | None:
+    """What a cast does element by element in software, at eight instructions or more for each."""
+    if (
+        result in MINIFLOATS
+        and result in EXACT_IN_HALVES
+        and not converter(float32, result, target)
+    ):
+        return f"rounds to {result}"
+    is_direct = converter(source, float32, target) or _decodes_through_float16(source, target)
+    return f"widens {source}" if source in EXACT_IN_HALVES and not is_direct else None
+
+
 def convert(x: Expr, dtype: DType, target: Target, saturate: bool = False) -> Expr:
     """The code of `cast`."""
     if x.dtype == dtype and not saturate:
         return x
+    if x.count > 1 and x.dtype in EXACT_IN_HALVES and dtype in unpacking.HALVES and not saturate:
+        return _to_halves(x, dtype, target)
     if x.dtype in ENCODED:
         x = _decode(x, target)
     elif bit_width(x.dtype) == 4:
@@ -88,6 +124,8 @@ def convert(x: Expr, dtype: DType, target: Target, saturate: bool = False) -> Ex
     if bit_width(dtype) < 32 and _rounds_twice(x.dtype, dtype):
         x = _round_to_odd(x)
     x = x.to(float64 if dtype == float64 else float32)
+    if row := converter(x.dtype, dtype, target):
+        return _encode_in_hardware(row, x, target, saturate)
     if saturate:
         x = _clamp(x, dtype, target)
     return _encode(x, dtype, target) if dtype in ENCODED else x.to(dtype)
@@ -142,20 +180,42 @@ def _code(value: float, dtype: DType) -> int:
         return int(np.float32(value).astype(dtype).view(f"u{dtype.itemsize}"))
 
 
-def _raw(x: Expr) -> Expr:
-    """An encoded float's bits."""
-    return x.view(UNSIGNED[8 * x.dtype.itemsize]).to(uint32) & ((1 << bit_width(x.dtype)) - 1)
-
-
 def _from_raw(bits: Expr, dtype: DType) -> Expr:
     return bits.to(UNSIGNED[8 * dtype.itemsize]).view(dtype)
 
 
+def _to_halves(x: Expr, dtype: DType, target: Target) -> Expr:
+    """One of `EXACT_IN_HALVES` as a 16-bit float, so with no rounding."""
+    if row := converter(x.dtype, dtype, target):
+        return row(target, x)
+    if way := unpacking.way_of(x.dtype, dtype, target):
+        return unpacking.widen(way, x, dtype, target)
+    wide = _decode(x, target)
+    if dtype == float16 and "amdgcn" not in target.features:
+        return wide.to(float16)
+    values = wide.elements()
+    pairs = zip(values[::2], [*values[1::2], values[-1]], strict=False)
+    shorten = _truncated if dtype == float16 else partial(unpacking.high_halves, target)
+    return from_words([shorten(*pair) for pair in pairs], dtype, x.count)
+
+
+def _truncated(low: Expr, high: Expr) -> Expr:
+    """Before gfx950, only rounding towards zero makes two float16 in one instruction."""
+    kind = llvm.vector(llvm.HALF, 2)
+    pair = llvm.call(low.builder, "llvm.amdgcn.cvt.pkrtz", kind, low.value, high.value)
+    return to_words(Expr(low.builder, pair, float16))[0]
+
+
+def _decodes_through_float16(dtype: DType, target: Target) -> bool:
+    return bool(converter(dtype, float16, target) or unpacking.way_of(dtype, float16, target))
+
+
 def _decode(x: Expr, target: Target) -> Expr:
-    feature, spelling = HARDWARE_FP8.get(name_of(x.dtype), ("", ""))
-    if feature in target.features:
-        return _decode_in_hardware(x, spelling, target)
-    dtype, bits = x.dtype, _raw(x)
+    if row := converter(x.dtype, float32, target):
+        return row(target, x)
+    if x.count > 1 and _decodes_through_float16(x.dtype, target):
+        return _to_halves(x, float16, target).to(float32)
+    dtype, bits = x.dtype, x.to_bits()
     if name_of(dtype) == "bfloat16":
         return (bits << 16).view(float32)
     if name_of(dtype) == "float8_e8m0fnu":
@@ -175,10 +235,30 @@ def _decode(x: Expr, target: Target) -> Expr:
     return (magnitude > largest).select(special.view(float32), value)
 
 
+def _encode_in_hardware(
+    row: Converter, x: Expr, target: Target, saturate: bool, scale: Expr | None = None
+) -> Expr:
+    dtype = dtypes.as_dtype(row.result)
+    if bit_width(dtype) == 4:
+        # The manual says nothing of a NaN, in either operand. `ml_dtypes` makes a zero of it.
+        is_nan = x.isnan()
+        if scale is not None:
+            is_void = scale.view(dtypes.uint8).equals(0xFF)
+            is_nan |= Expr(x.builder, llvm.pack(x.builder, [is_void.value] * x.count), bool_)
+            scale = is_void.select(_BIAS, scale)
+        zero = (~x.view(uint32) & 1 << 31).view(float32)
+        return row(target, is_nan.select(zero, x), scale)
+    if saturate or not row.saturates:
+        return row(target, _clamp(x, dtype, target) if saturate and not row.saturates else x)
+    # The code after the greatest is that of an overflow. A tie goes to the even one of the two.
+    limits = float_limits(dtype)
+    greatest = float(limits.max)
+    tie = greatest + 2.0 ** (limits.maxexp - limits.nmant - 2)
+    overflows = abs(x) >= tie if _code(greatest, dtype) % 2 else abs(x) > tie
+    return (row(target, x).view(dtypes.uint8) + overflows.to(dtypes.uint8)).view(dtype)
+
+
 def _encode(x: Expr, dtype: DType, target: Target) -> Expr:
-    feature, spelling = HARDWARE_FP8.get(name_of(dtype), ("", ""))
-    if feature in target.features:
-        return _encode_in_hardware(x, dtype, spelling, target)
     if name_of(dtype) == "bfloat16" and "cvt_bf16" in target.features:
         rounded = x.builder.fptrunc(x.value, llvm.vector(llvm.BFLOAT, x.count))
         return Expr(x.builder, rounded, dtype).view(dtype)
@@ -209,34 +289,3 @@ def _encode(x: Expr, dtype: DType, target: Target) -> Expr:
 def _round_at(bits: Expr, place: int) -> Expr:
     """Add what makes dropping the low `place` bits round to nearest, ties to even."""
     return bits + ((bits >> place) & 1) + ((1 << (place - 1)) - 1)
-
-
-def _input(builder: ir.IRBuilder, word: ir.Value, target: Target) -> ir.Value:
-    """CDNA4's manual (7.3) allows these conversions no SGPR or constant, and LLVM ignores that."""
-    return pins.in_vector_register(builder, word) if "fp8_from_vgprs" in target.features else word
-
-
-def _decode_in_hardware(x: Expr, spelling: str, target: Target) -> Expr:
-    builder, codes = x.builder, llvm.unpack(x.builder, x.value)
-    codes += [I8(0)] * (-len(codes) % 4)
-    name, pair = f"llvm.amdgcn.cvt.pk.f32.{spelling}", llvm.vector(FLOAT, 2)
-    values = []
-    for start in range(0, x.count, 2):
-        if start % 4 == 0:
-            word = builder.bitcast(llvm.pack(builder, codes[start : start + 4]), I32)
-            word = _input(builder, word, target)
-        values += llvm.unpack(builder, llvm.call(builder, name, pair, word, I1(start % 4 // 2)))
-    return Expr(builder, llvm.pack(builder, values[: x.count]), float32)
-
-
-def _encode_in_hardware(x: Expr, dtype: DType, spelling: str, target: Target) -> Expr:
-    builder = x.builder
-    values = [_input(builder, value, target) for value in llvm.unpack(builder, x.value)]
-    values.append(values[-1])  # To fill the last pair.
-    name, codes = f"llvm.amdgcn.cvt.pk.{spelling}.f32", []
-    for start in range(0, x.count, 4):
-        word = I32(ir.Undefined)
-        for half, first in enumerate(range(start, min(start + 4, x.count), 2)):
-            word = llvm.call(builder, name, I32, *values[first : first + 2], word, I1(half))
-        codes += llvm.unpack(builder, builder.bitcast(word, llvm.vector(I8, 4)))
-    return Expr(builder, llvm.pack(builder, codes[: x.count]), dtype)

@@ -117,6 +117,11 @@ class Expr:
         bits = self.builder.bitcast(self.value, llvm_type(dtype, self.count))
         return Expr(self.builder, bits, dtype)
 
+    def to_bits(self) -> Expr:
+        """The bits of a type of at most 32, as a uint32."""
+        bits = self.view(UNSIGNED[8 * self.dtype.itemsize]).to(dtypes.uint32)
+        return bits & ((1 << bit_width(self.dtype)) - 1)
+
     def to(self, dtype: DType) -> Expr:
         """LLVM's own conversion. From a float to an integer, the value must be in range."""
         builder, widens = self.builder, bit_width(dtype) > bit_width(self.dtype)

@@ -18,12 +18,13 @@ import numpy as np
 from llvmlite import ir
 
 from cktile_jit.dtypes import DType
+from cktile_jit.intrinsics import converters
 from cktile_jit.intrinsics.define import Intrinsic
 from cktile_jit.intrinsics.types import llvm_type
 from cktile_jit.targets import Target
 
 #: Without these, conversions are plain arithmetic, with the same results.
-_CONVERTERS = {"fp8_fnuz", "fp8_ocp", "cvt_bf16"}
+_CONVERTERS = {"cvt_bf16", *(row.feature for row in converters.ROWS)}
 _FLOATS: dict[Any, Any] = {"half": np.float16, "float": np.float32, "double": np.float64}
 
 

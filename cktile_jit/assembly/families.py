@@ -85,6 +85,7 @@ _SCALAR_LOAD = r"s_(load|buffer_load|memtime|memrealtime|sendmsg_rtn)"
 _MFMA, _VALU = r"v_s?mfma", r"v_(?!s?mfma)"
 _TRANSCENDENTAL = r"v_(exp|log|rcp|rsq|sqrt|sin|cos)_"
 _SETS_SCALARS = r"v_(read(first)?lane|cmp|div_scale|mad_[iu]64|\w+_co_)"
+_TO_FP4 = r"v_cvt_scalef32_pk_fp4_f32"
 _DOT = r"v_dot"
 _DOUBLES = r"v_mfma_f64"
 #: The instructions on float32 and float64 inputs, which run in the vector ALU from CDNA3 on.
@@ -223,6 +224,7 @@ FAMILIES = {
         *_mi300_vector_gaps("CDNA4 4.5"),
         Gap("spacing", _VALU, Part.WRITTEN, "v_permlane", Part.USED, 2, "CDNA4 4.5"),
         Gap("spacing", "v_cmpx", Part.WRITTEN, "v_permlane", Part.MASK, 4, "CDNA4 4.5"),
+        Gap("spacing", _TO_FP4, Part.WRITTEN, _TO_FP4, Part.WRITTEN, 1, "CDNA4 7.3"),
         operand_rules=(("scale-register", "CDNA4 7.2.1, llvm#158117"),),
     ),
     "rdna3": Family(

@@ -9,14 +9,15 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import DType, bit_width, is_integer
+from cktile_jit.dtypes import DType, bit_width, float32, is_integer, uint32
 from cktile_jit.emit.facts import UNKNOWN, Facts
 from cktile_jit.emit.rehearsal import rehearsed_by
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.unwrapped import Unwrapped
 from cktile_jit.emit.values import Scalar, Vector, call, in_registers
-from cktile_jit.intrinsics import casts
-from cktile_jit.intrinsics.bits import paired, reinterpret
+from cktile_jit.intrinsics import casts, unpacking
+from cktile_jit.intrinsics.bits import packed_places, paired, reinterpret
+from cktile_jit.intrinsics.converters import converter
 from cktile_jit.intrinsics.llvm import verbatim
 from cktile_jit.intrinsics.types import llvm_type
 
@@ -156,12 +157,46 @@ def map_registers(function: Callable[..., Any], *operands: Registers) -> Registe
 def cast_registers(registers: Registers, dtype: DType, saturate: bool = False) -> Registers:
     if registers.dtype == dtype and not saturate:
         return replace(registers, weak=False, unwrapped=None)
+    source, trace = registers.dtype, current_trace()
+    if step := casts.slow_step(source, dtype, trace.target):
+        trace.note_fallback(f"{trace.target} has no instruction that {step}, so software does it")
+    if bit_width(source) == 4 and not saturate and (unpacked := _unpacked(registers, dtype)):
+        return unpacked
+    if converter(float32, dtype, trace.target):
+        registers = filling_words(registers, dtype)
     cast = map_registers(
-        lambda pack: call(casts.cast(registers.dtype, dtype, pack.count, saturate), pack), registers
+        lambda pack: call(casts.cast(source, dtype, pack.count, saturate), pack), registers
     )
     if is_integer(registers.dtype) and is_integer(dtype) and not saturate:
         return replace(cast, facts=registers.facts.in_type(registers.dtype).in_type(dtype))
     return cast
+
+
+def filling_words(registers: Registers, dtype: DType) -> Registers:
+    """The same elements, in vectors that are each at least a whole register of `dtype`."""
+    run, groups = 32 // bit_width(dtype), registers.groups()
+    distinct = {(id(pack), position) for pack, position in registers.slots}
+    if len(groups[0]) >= run or len(distinct) < len(registers):
+        return registers
+    elements = [element for group in groups for element in group]
+    runs = [elements[start : start + run] for start in range(0, len(elements), run)]
+    return Registers.scattered(runs, [registers.pack(each) for each in runs])
+
+
+def _unpacked(registers: Registers, dtype: DType) -> Registers | None:
+    """Whole words of 4-bit elements, widened in the order that costs least and left in it."""
+    groups, order = registers.groups(), unpacking.NIBBLE_ORDER
+    has_way = unpacking.way_of(registers.dtype, dtype, current_trace().target)
+    if not has_way or any(len(group) % len(order) for group in groups):
+        return None
+    packs = [registers.pack(group) for group in groups]
+    if not all(packed_places(pack.ir) for pack in packs):
+        return None
+    words = [bitcast(pack, uint32) for pack in packs]
+    return Registers.scattered(
+        ([group[word + i] for word in range(0, len(group), 8) for i in order] for group in groups),
+        [call(unpacking.unpack(registers.dtype, dtype, each.count), each) for each in words],
+    )
 
 
 @cache
@@ -170,10 +205,11 @@ def _mask(positions: tuple[int, ...]) -> ir.Constant:
 
 
 def _splits_words(slots: Sequence[Slot], dtype: DType) -> bool:
-    """Whether each pair of 16-bit elements comes from two vectors, as in a transposition."""
+    """Whether each pair of 16-bit elements comes from two words, as in a transposition."""
     if bit_width(dtype) != 16 or len(slots) % 2 or any(pack.count % 2 for pack, _ in slots):
         return False
-    return all(a is not b for (a, _), (b, _) in zip(slots[::2], slots[1::2], strict=True))
+    pairs = zip(slots[::2], slots[1::2], strict=True)
+    return all(a is not b or i // 2 != j // 2 for (a, i), (b, j) in pairs)
 
 
 def _gather(slots: Sequence[Slot], dtype: DType) -> ir.Value:

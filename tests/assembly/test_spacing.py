@@ -76,3 +76,10 @@ def test_only_a_vector_instruction_parts_two_wmmas():
     assert found(f"{first} | s_nop 3 | {second}", "gfx1100")
     assert not found(f"{first} | v_nop | {second}", "gfx1100")
     assert not found(f"{first} | {first}", "gfx1100")
+
+
+def test_two_conversions_to_fp4_in_one_register_are_parted():
+    first = "v_cvt_scalef32_pk_fp4_f32 v0, v1, v2, 1.0"
+    second = "v_cvt_scalef32_pk_fp4_f32 v0, v3, v4, 1.0 op_sel:[0,0,1,0]"
+    assert found(f"{first} | {second}", "gfx950")
+    assert not found(f"{first} | s_nop 0 | {second}", "gfx950")

@@ -119,3 +119,12 @@ def test_gfx950_converts_fp8_only_from_vector_registers(compiler, count):
         (assembly,) = compiled(compiler, [[of_uniform(cast(source, result, count))]])
         inputs = re.findall(r"v_cvt_pk_\w+ \S+, (\w+(?:, \w+)?)", assembly)
         assert inputs and all(re.fullmatch(r"v\d+(, v\d+)?", each) for each in inputs), inputs
+
+
+@pytest.mark.parametrize(
+    "compiler", ["gfx950", pytest.param("gfx950-rocm", marks=pytest.mark.numba_hip)]
+)
+def test_fp4_is_read_from_no_byte_that_llvm_20_mistakes(compiler):
+    (assembly,) = compiled(compiler, [[cast(dtypes.float4_e2m1fn, float16, 8)]])
+    choices = re.findall(r"v_cvt_scalef32_pk_f16_fp4 .*1\.0 ?(.*)", assembly)
+    assert sorted(choices) == ["", "", "op_sel:[1,1,0]", "op_sel:[1,1,0]"]

@@ -145,7 +145,7 @@ def test_each_kind_of_intrinsic_compiles_in_numba_hip():
     expected = {
         arithmetic.elementwise("exp", float32, 2): "v_exp_f32",
         arithmetic.elementwise("sin", dtypes.float64): "v_rndne_f64",
-        casts.cast(dtypes.float8_e4m3fn, dtypes.bfloat16, 4): "v_cvt_pk_f32_fp8",
+        casts.cast(dtypes.float8_e4m3fn, dtypes.float32, 4): "v_cvt_pk_f32_fp8",
         atomics.atomic("add", Space.GLOBAL, float16, 2): "global_atomic_pk_add_f16",
         cooperative.cooperative_loads(target)[0].load(float16): "ds_read_b64_tr_b16",
         lds_copies.lds_copies(target)[0].copy(): "buffer_load_dwordx4.* lds",

@@ -1,8 +1,17 @@
 """What each intrinsic does. The models share nothing with the compiler's tables, so that a mistake
 in one cannot cancel itself."""
 
-from cktile_jit.sim.models import lanes, launch, maths, matrix, memory
+from cktile_jit.sim.models import conversions, lanes, launch, maths, matrix, memory
 from cktile_jit.sim.models.custom import instruction_model
 from cktile_jit.sim.models.registry import apply
 
-__all__ = ["apply", "instruction_model", "lanes", "launch", "maths", "matrix", "memory"]
+__all__ = [
+    "apply",
+    "conversions",
+    "instruction_model",
+    "lanes",
+    "launch",
+    "maths",
+    "matrix",
+    "memory",
+]

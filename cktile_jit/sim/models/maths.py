@@ -1,11 +1,9 @@
-"""LLVM's own lane-wise intrinsics, the hardware's approximations, and its fp8 conversions."""
+"""LLVM's own lane-wise intrinsics, and the hardware's approximations and permutations of bytes."""
 
 from __future__ import annotations
 
 from functools import partial, reduce
 
-from cktile_jit import dtypes
-from cktile_jit.dtypes import DType
 from cktile_jit.sim.ir import members, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, UnmodelledError, model
 from cktile_jit.sim.native import call, emit
@@ -46,13 +44,36 @@ def lanewise(program: Program, call: Call, name: str) -> list[Register]:
     return [register for part in zip(*elements, strict=True) for register in part]
 
 
+def _select_byte(program: Program, octets: list[Register], selector: Register) -> Register:
+    """Selectors 8 to 11 spread the sign of an odd byte, 12 gives 0, and the rest 255."""
+    compute = partial(arithmetic.compute, program)
+    (whole,) = arithmetic.regroup(program, octets, 8, 64)
+    index = arithmetic.convert(program, "zext", "i8", "i64", selector)
+    byte = compute("lshr", "i64", whole, compute("mul", "i64", compute("and", "i64", index, 7), 8))
+    to_top = compute("mul", "i64", compute("and", "i64", compute("xor", "i64", index, 3), 3), 16)
+    sign = compute("ashr", "i64", compute("shl", "i64", whole, to_top), 63)
+    for least, value in ((8, sign), (12, program.constant(0, 8)), (13, program.constant(255, 8))):
+        byte = arithmetic.choose(program, compute("icmp uge", "i64", index, least), value, byte)
+    return arithmetic.convert(program, "trunc", "i64", "i8", byte)
+
+
 @model(r"llvm\.amdgcn\.perm")
 def permute_bytes(program: Program, call: Call) -> list[Register]:
     high, low = (operand.regrouped(program, 8) for operand in call.operands[:2])
-    selectors = call.immediate(2).to_bytes(4, "little")
+    octets, known = [*low, *high], call.operands[2].register.constant
+    if known is not None and not known & 0xF8F8F8F8:
+        return call.result_from(program, [octets[i] for i in known.to_bytes(4, "little")])
+    selectors = call.operands[2].regrouped(program, 8)
+    return call.result_from(program, [_select_byte(program, octets, each) for each in selectors])
+
+
+@model(r"llvm\.nvvm\.prmt$")
+def permute_bytes_by_nibbles(program: Program, call: Call) -> list[Register]:
+    octets = [octet for operand in call.operands[:2] for octet in operand.regrouped(program, 8)]
+    selectors = [call.immediate(2) >> shift & 15 for shift in (0, 4, 8, 12)]
     if max(selectors) > 7:
-        raise UnmodelledError("a selector that makes a constant or a sign")
-    return call.result_from(program, [[*low, *high][selector] for selector in selectors])
+        raise UnmodelledError("a selector that spreads a sign")
+    return call.result_from(program, [octets[selector] for selector in selectors])
 
 
 @model(r"llvm\.powi")
@@ -101,32 +122,3 @@ def approximation(program: Program, call: Call, name: str) -> list[Register]:
     """Subnormals count as zero, in and out. A GPU's result may be a unit or two less exact."""
     operand, function = call.operands[0].register, _APPROXIMATED.get(name, name)
     return list(program.compute(_approximate, (4,), operand, function=function))
-
-
-_FNUZ = {"fp8": dtypes.float8_e4m3fnuz, "bf8": dtypes.float8_e5m2fnuz}
-_OCP = {"fp8": dtypes.float8_e4m3fn, "bf8": dtypes.float8_e5m2}
-_EIGHT_BIT_FLOATS = {"cdna3": _FNUZ, "cdna4": _OCP, "rdna4": _OCP}
-
-
-def eight_bit_float(program: Program, name: str) -> DType:
-    """What "fp8" or "bf8" means on the target."""
-    if program.staged.target.family not in _EIGHT_BIT_FLOATS:
-        raise UnmodelledError(f"the target {program.staged.target}")
-    return _EIGHT_BIT_FLOATS[program.staged.target.family][name]
-
-
-@model(r"llvm\.amdgcn\.cvt\.(pk\.)?f32\.(fp8|bf8)")
-def widen_fp8(program: Program, call: Call, packed: str, name: str) -> list[Register]:
-    count, dtype = 2 if packed else 1, eight_bit_float(program, name)
-    codes = call.operands[0].regrouped(program, 8)[count * call.immediate(1) :][:count]
-    doubles = [arithmetic.to_double(program, code, dtype) for code in codes]
-    return [arithmetic.convert(program, "fptrunc", "double", "float", x) for x in doubles]
-
-
-@model(r"llvm\.amdgcn\.cvt\.pk\.(fp8|bf8)\.f32")
-def narrow_to_fp8(program: Program, call: Call, name: str) -> list[Register]:
-    codes, dtype = call.operands[2].regrouped(program, 8), eight_bit_float(program, name)
-    for index, operand in enumerate(call.operands[:2], 2 * call.immediate(3)):
-        double = arithmetic.convert(program, "fpext", "float", "double", operand.register)
-        codes[index] = arithmetic.from_double(program, double, dtype)
-    return call.result_from(program, codes)

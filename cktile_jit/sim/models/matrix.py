@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from cktile_jit import dtypes
 from cktile_jit.dtypes import DType, bit_width
 from cktile_jit.sim.families import family_of
-from cktile_jit.sim.models.maths import eight_bit_float
+from cktile_jit.sim.models.conversions import eight_bit_float
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines.arithmetic import compute
