@@ -47,6 +47,18 @@ def paired(builder: ir.IRBuilder, halves: Sequence[tuple[ir.Value, int]]) -> ir.
     return builder.bitcast(llvm.pack(builder, words), llvm.vector(element, len(halves)))
 
 
+def word_holding(builder: ir.IRBuilder, octet: ir.Value) -> tuple[ir.Value, int]:
+    """The register of the vector that a byte was taken from, and the byte's place in it."""
+    vector, index = _origin(octet, 0)
+    count = getattr(vector.type, "count", 1)
+    if count % 4 == 0:
+        words = builder.bitcast(vector, ir.VectorType(I32, count // 4))
+        return builder.extract_element(words, I32(index // 4)), index % 4
+    if count == 2:
+        return builder.zext(builder.bitcast(vector, llvm.I16), I32), index
+    return builder.zext(octet, I32), 0
+
+
 def _unpacked(builder: ir.IRBuilder, octets: ir.Value) -> ir.Value:
     if octets.type == I8:
         octets = builder.insert_element(ir.VectorType(I8, 1)(ir.Undefined), octets, I32(0))

@@ -77,10 +77,6 @@ def _on_amd(
     index = I32 if _FP4 in (source, result) else I1
 
     def emit(builder: ir.IRBuilder, word: ir.Value, place: int, *rest: ir.Value) -> ir.Value:
-        if source == _FP4 and place in (1, 2):
-            # LLVM 20 encodes each of these two bytes as the other, so they move to the word's ends.
-            word = llvm.call(builder, "llvm.amdgcn.perm", I32, word, word, I32(0x02000001))
-            place = 3 * (place - 1)
         return llvm.call(builder, llvm_name, kind, *arrange(word, *rest), index(place))
 
     return Converter(name, feature, source, result, emit, "scale" in name, result == _FP4)

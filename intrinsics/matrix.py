@@ -23,7 +23,7 @@ from cktile_jit.dtypes import (
     name_of,
 )
 from cktile_jit.intrinsics import llvm
-from cktile_jit.intrinsics.bits import reinterpret
+from cktile_jit.intrinsics.bits import reinterpret, word_holding
 from cktile_jit.intrinsics.llvm import I1, I32, I64
 from cktile_jit.intrinsics.mma_op import SCALE_BLOCK, MmaOp
 from cktile_jit.intrinsics.pins import anchored, in_vector_register
@@ -111,16 +111,17 @@ def _f8f6f4(name: str, a: DType, b: DType) -> MmaOp:
     m, _, k = _shape(name)
     stem = "llvm.amdgcn.mfma.scale." + name.removeprefix("v_mfma_").replace("_", ".")
 
-    def scale_word(builder: ir.IRBuilder, scale: ir.Value) -> ir.Value:
-        # Only a vector register's low byte is the scale. A scalar register or a constant is read
+    def scale_fields(builder: ir.IRBuilder, scale: ir.Value) -> list[ir.Value]:
+        # `op_sel` picks the scale from a vector register. A scalar register or a constant is read
         # as a float (CDNA4 7.2.1, llvm#158117), and to LLVM a constant 0 means "none".
-        return in_vector_register(builder, builder.zext(scale, I32))
+        word, place = word_holding(builder, scale)
+        return [I32(place), in_vector_register(builder, word)]
 
     def emit(builder: ir.IRBuilder, _: Target, *operands: ir.Value) -> ir.Value:
         x, y, c, *scales = operands
         x, y = _as_words(builder, x, a), _as_words(builder, y, b)
-        a_scale, b_scale = [scale_word(builder, scale) for scale in scales] or [I32(0), I32(0)]
-        fields = *(I32(_F8F6F4[name_of(each)]) for each in (a, b)), I32(0), a_scale, I32(0), b_scale
+        scaling = [field for scale in scales for field in scale_fields(builder, scale)]
+        fields = *(I32(_F8F6F4[name_of(each)]) for each in (a, b)), *(scaling or [I32(0)] * 4)
         llvm_name = f"{stem}.{llvm.suffix(x.type)}.{llvm.suffix(y.type)}"
         return anchored(builder, llvm.call(builder, llvm_name, c.type, x, y, c, *fields))
 

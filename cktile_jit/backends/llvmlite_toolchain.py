@@ -16,6 +16,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from cktile_jit.backends import llvm_process
+from cktile_jit.backends.mending import mended
 from cktile_jit.backends.toolchain import (
     FEATURES,
     MID_END_LEVEL,
@@ -40,8 +41,7 @@ class LlvmliteToolchain(Toolchain):
     def empty_assembly(self, target: Target) -> str:
         return _machine(target).emit_assembly(llvm.parse_assembly("", llvm.create_context()))
 
-    def assembly(self, llvm_ir: str, target: Target) -> str:
-        self.require(target)
+    def _generate(self, llvm_ir: str, target: Target) -> str:
         return _safely(generate, llvm_ir, target).decode()
 
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:
@@ -51,7 +51,7 @@ class LlvmliteToolchain(Toolchain):
                 f"LLVM left wait states out of this kernel for {target}. Its `.asm` has them, but "
                 "llvmlite cannot assemble that: install numba-hip and ROCm to make the code object"
             )
-        linker = _find_linker()
+        linker, llvm_ir = _find_linker(), mended(llvm_ir, target, self._generate)
         with tempfile.TemporaryDirectory() as folder:
             relocatable, linked = Path(folder, "kernel.o"), Path(folder, "kernel.hsaco")
             relocatable.write_bytes(_safely(generate_object, llvm_ir, target))

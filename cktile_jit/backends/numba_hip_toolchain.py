@@ -43,10 +43,6 @@ class NumbaHipToolchain(Toolchain):
             said = str(getattr(error, "message", error)).partition(llvm_process.ADVICE)[0]
             raise self._report_broken(RuntimeError(said.strip())) from error
 
-    def assembly(self, llvm_ir: str, target: Target) -> str:
-        self.require(target)
-        return self._generate(llvm_ir, target)
-
     def _generate(self, llvm_ir: str, target: Target) -> str:
         arguments = llvm_ir, target.name, MID_END_LEVEL
         return llvm_process.run(LLVM, "generate", *arguments, options=options_for(llvm_ir)).decode()

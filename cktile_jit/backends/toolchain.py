@@ -9,6 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
+from cktile_jit.backends.mending import mended
 from cktile_jit.errors import TileError
 from cktile_jit.module import CROWDED
 from cktile_jit.targets import AMDGCN, NVPTX, Target
@@ -47,9 +48,14 @@ class Toolchain(ABC):
     #: The versions of all that shapes the output. The disk cache's key holds it.
     version: str
 
-    @abstractmethod
     def assembly(self, llvm_ir: str, target: Target) -> str:
         """Optimise a module and generate AMDGPU assembly or PTX."""
+        self.require(target)
+        return self._generate(mended(llvm_ir, target, self._generate), target)
+
+    @abstractmethod
+    def _generate(self, llvm_ir: str, target: Target) -> str:
+        """`assembly`, of the module as it stands."""
 
     @abstractmethod
     def code_object(self, llvm_ir: str, assembly: str, target: Target) -> bytes:

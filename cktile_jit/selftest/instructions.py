@@ -21,10 +21,13 @@ from cktile_jit.sim.families import family_of
 
 @ck.tile_kernel
 def _product(a: Any, b: Any, a_scale: Any, b_scale: Any, c: Any, *, op: Any, scaled: bool) -> None:
+    """With scales, four instructions each take a byte of one register."""
+
     def load(array: Any, distribution: Any) -> Any:
         return ck.load_tile(whole(array, distribution.lengths), distribution)
 
-    mma = ck.WaveWiseMma(op.a_dtype, op.b_dtype, op.c_dtype, (op.m, op.n, op.k), op=op)
+    dtypes, pack = (op.a_dtype, op.b_dtype, op.c_dtype), 4 if scaled else 1
+    mma = ck.WaveWiseMma(*dtypes, (op.m, op.n, pack * op.k), op=op, scale_pack=pack)
     scales = {}
     if scaled:
         scales = {"a_scale": load(a_scale, mma.a_scale), "b_scale": load(b_scale, mma.b_scale)}
@@ -118,8 +121,9 @@ def _exchange_apart(x: Any, out: Any) -> None:
 
 def matrix_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
     for op in ck.mma_ops(target):
-        a, b = make.integers(op.a_dtype, op.m, op.k), make.integers(op.b_dtype, op.n, op.k)
-        scales = (2.0 ** make.integers(ck.int32, rows, max(op.k // 32, 1)) for rows in (op.m, op.n))
+        k = op.k * (4 if op.a_scale else 1)
+        a, b = make.integers(op.a_dtype, op.m, k), make.integers(op.b_dtype, op.n, k)
+        scales = (2.0 ** make.integers(ck.int32, rows, max(k // 32, 1)) for rows in (op.m, op.n))
         a_scale, b_scale = (scale.astype(ck.float8_e8m0fnu) for scale in scales)
         arrays = a, b, a_scale, b_scale, make.integers(op.c_dtype, op.m, op.n)
         for scaled in (False, True) if op.a_scale else (False,):

@@ -16,12 +16,19 @@ from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import call, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.matrix import MmaOp
-from cktile_jit.intrinsics.mma_op import SCALE_TYPE
+from cktile_jit.intrinsics.mma_op import SCALE_BLOCK, SCALE_TYPE
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_ints
 from cktile_jit.targets import Target, current_target, get_target
 from cktile_jit.tile.alignment import corresponding_elements
-from cktile_jit.tile.mma_layout import Operands, choose_k_pack, operands_of, ordered_along_k
+from cktile_jit.tile.mma_layout import (
+    Operands,
+    check_scale_pack,
+    choose_k_pack,
+    operands_of,
+    ordered_along_k,
+    with_scales_together,
+)
 from cktile_jit.tile.mma_selector import select_op
 from cktile_jit.tile.tensor import DistributedTensor, as_tile, full, spread
 from cktile_jit.tile.threads import claim
@@ -60,6 +67,7 @@ class WaveWiseMma:
     `transposed_c` swaps the instruction's operands, so that a lane's elements of C run along n.
     `k_pack` is how many consecutive k a lane holds. By default that makes LDS reads as wide as they
     can be; with another product's `.c_pack`, that product's C serves as A without changing lanes.
+    `scale_pack` is how many consecutive block scales a lane holds: four fill a register.
     """
 
     a_dtype: DType
@@ -72,6 +80,7 @@ class WaveWiseMma:
     waves: tuple[int, ...]
     transposed_c: bool
     k_pack: int | None
+    scale_pack: int
     target: Target
     _operands: Operands = field(compare=False)
 
@@ -88,6 +97,7 @@ class WaveWiseMma:
         waves: Sequence[int] = (1, 1),
         transposed_c: bool = False,
         k_pack: int | None = None,
+        scale_pack: int = 1,
         target: str | Target | None = None,
     ) -> None:
         gpu = current_target() if target is None else get_target(target)
@@ -123,6 +133,7 @@ class WaveWiseMma:
             waves=waves,
             transposed_c=bool(transposed_c),
             k_pack=choose_k_pack(chosen, fragment[2], gpu, k_pack),
+            scale_pack=check_scale_pack(chosen, fragment[2], scale_pack),
             target=gpu,
             _operands=operands,
         )
@@ -158,12 +169,12 @@ class WaveWiseMma:
     @cached_property
     def a(self) -> Distribution:
         """The distribution of A: (m, k) over all waves."""
-        return self._input(self._operands.a, 0, self.k_pack)
+        return self._input(self._operands.a, 0)
 
     @cached_property
     def b(self) -> Distribution:
         """The distribution of B: (n, k) over all waves."""
-        return self._input(self._operands.b, 1, self.k_pack)
+        return self._input(self._operands.b, 1)
 
     @cached_property
     def c(self) -> Distribution:
@@ -176,12 +187,12 @@ class WaveWiseMma:
     @cached_property
     def a_scale(self) -> Distribution:
         """(m, k / 32), for an instruction with block scales."""
-        return self._input(self._scales()[0], 0, None)
+        return self._input(self._scales()[0], 0)
 
     @cached_property
     def b_scale(self) -> Distribution:
         """(n, k / 32), for an instruction with block scales."""
-        return self._input(self._scales()[1], 1, None)
+        return self._input(self._scales()[1], 1)
 
     @property
     def c_pack(self) -> int:
@@ -193,12 +204,16 @@ class WaveWiseMma:
             raise TileError(f"{self.op.name} takes no block scales; only f8f6f4 instructions do")
         return self._operands.scales
 
-    def _input(self, one: Distribution, side: int, k_pack: int | None) -> Distribution:
+    def _input(self, one: Distribution, side: int) -> Distribution:
         """A or B: the waves along the other side of C hold copies."""
         waves = [Digit(count, None, 0) for count in self.waves]
         waves[side] = Digit(self.waves[side], 0, self.fragment[side])
         rows = Digit(self.fragment[side] // one.lengths[0], 0, one.lengths[0])
-        lanes, elements = ordered_along_k(one, self.blocks_k, k_pack)
+        if self.scale_pack > 1:
+            unit = one.lengths[1] * SCALE_BLOCK // self.block_k
+            lanes, elements = with_scales_together(one, self.blocks_k, self.scale_pack, unit)
+        else:
+            lanes, elements = ordered_along_k(one, self.blocks_k, self.k_pack)
         return self._over_waves([*waves, *lanes], [rows, *elements])
 
     def _over_waves(self, threads: list[Digit], elements: list[Digit]) -> Distribution:

@@ -63,6 +63,33 @@ def choose_k_pack(op: MmaOp, fragment_k: int, target: Target, asked: int | None)
     return max(widest, op.a.run_length(_K))
 
 
+def check_scale_pack(op: MmaOp, fragment_k: int, asked: int) -> int:
+    blocks = fragment_k // op.k
+    if as_int(asked, "scale_pack", 1) > 1 and op.a_scale is None:
+        raise TileError(f"{op.name} takes no block scales; leave `scale_pack` out")
+    if blocks % asked:
+        raise TileError(
+            f"scale_pack must divide the {blocks} scales along k that a lane holds, not {asked}; "
+            f"each {op.k} of the fragment's k gives it one"
+        )
+    return int(asked)
+
+
+def with_scales_together(
+    operand: Distribution, blocks: int, pack: int, unit: int
+) -> tuple[list[Digit], list[Digit]]:
+    """As `ordered_along_k`, but `pack` instructions take turns along k, `unit` at a time."""
+
+    def apart(digits: Sequence[Digit]) -> list[Digit]:
+        return [
+            bit._replace(stride=bit.stride * pack) if bit.dim == _K and bit.stride >= unit else bit
+            for bit in _bits(digits)
+        ]
+
+    turns = Digit(blocks // pack, _K, operand.lengths[_K] * pack), Digit(pack, _K, unit)
+    return apart(operand.thread_digits), [*turns, *apart(operand.element_digits)]
+
+
 def _held(operand: Distribution) -> int:
     return math.prod(digit.length for digit in operand.element_digits if digit.dim == _K)
 
@@ -88,11 +115,14 @@ def ordered_along_k(
     return lanes, [Digit(blocks // inner, _K, depth * inner), Digit(inner, _K, held), *elements]
 
 
-def _restrided(digits: Sequence[Digit], strides: Sequence[int]) -> list[Digit]:
-    """The digits as bits, those along k given new strides in the order of their old ones."""
+def _bits(digits: Sequence[Digit]) -> list[Digit]:
     split = low_bits(digits, math.prod(digit.length for digit in digits).bit_length() - 1)
     assert split is not None, "an instruction's digits are powers of two"
-    new = dict(zip(sorted(bit.stride for bit in split[1] if bit.dim == _K), strides, strict=False))
-    return [
-        bit._replace(stride=new[bit.stride]) if bit.dim == _K else bit for bit in split[1][::-1]
-    ]
+    return [*split[1]][::-1]
+
+
+def _restrided(digits: Sequence[Digit], strides: Sequence[int]) -> list[Digit]:
+    """The digits as bits, those along k given new strides in the order of their old ones."""
+    bits = _bits(digits)
+    new = dict(zip(sorted(bit.stride for bit in bits if bit.dim == _K), strides, strict=False))
+    return [bit._replace(stride=new[bit.stride]) if bit.dim == _K else bit for bit in bits]

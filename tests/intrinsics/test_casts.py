@@ -124,7 +124,8 @@ def test_gfx950_converts_fp8_only_from_vector_registers(compiler, count):
 @pytest.mark.parametrize(
     "compiler", ["gfx950", pytest.param("gfx950-rocm", marks=pytest.mark.numba_hip)]
 )
-def test_fp4_is_read_from_no_byte_that_llvm_20_mistakes(compiler):
+def test_each_pair_of_fp4_is_read_from_its_own_byte(compiler):
     (assembly,) = compiled(compiler, [[cast(dtypes.float4_e2m1fn, float16, 8)]])
-    choices = re.findall(r"v_cvt_scalef32_pk_f16_fp4 .*1\.0 ?(.*)", assembly)
-    assert sorted(choices) == ["", "", "op_sel:[1,1,0]", "op_sel:[1,1,0]"]
+    found = re.findall(r"v_cvt_scalef32_pk_f16_fp4 v(\d+).*1\.0 ?(.*)", assembly)
+    in_order = [choice for _, choice in sorted(found, key=lambda each: int(each[0]))]
+    assert in_order == ["", "op_sel:[1,0,0]", "op_sel:[0,1,0]", "op_sel:[1,1,0]"]

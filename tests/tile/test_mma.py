@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
+from cktile_jit.backends.discovery import find_toolchain
 from cktile_jit.intrinsics import llvm
 from cktile_jit.layout import Distribution
 from cktile_jit.tile.alignment import low_bits
 from tests.support.programs import refused
-from tests.tile.harness import load, rows, store
+from tests.tile.harness import load, rows, store, window
 
 HALF = (ck.float16, ck.float16, ck.float32)
 
@@ -187,3 +188,73 @@ def wrong_target(x):
 def test_operands_are_checked(body, pattern):
     with refused(pattern, body):
         ck.tile_kernel(body).compile(np.zeros((32, 32), np.float16), target="gfx942")
+
+
+@ck.tile_kernel
+def packed_scales(a, b, a_scale, b_scale, c, *, shape, pack, swapped):
+    """The scales are fetched a step ahead, so that the loop carries them."""
+    mma = ck.WaveWiseMma(a.dtype, b.dtype, c.dtype, shape, scale_pack=pack, transposed_c=swapped)
+
+    def at(array, distribution, step):
+        origin = 0, step * distribution.lengths[1]
+        return ck.load_tile(
+            window(array, distribution.lengths, origin, in_bounds=True), distribution
+        )
+
+    sums, scales = (
+        ck.full(mma.c, 0, c.dtype),
+        (at(a_scale, mma.a_scale, 0), at(b_scale, mma.b_scale, 0)),
+    )
+    for step in range(a.shape[1] // shape[2]):
+        ahead = at(a_scale, mma.a_scale, step + 1), at(b_scale, mma.b_scale, step + 1)
+        sums = mma(
+            at(a, mma.a, step), at(b, mma.b, step), sums, a_scale=scales[0], b_scale=scales[1]
+        )
+        scales = ahead
+    store(c, sums)
+
+
+@pytest.mark.parametrize(
+    ("b_dtype", "shape", "pack", "swapped"),
+    [
+        (ck.float8_e4m3fn, (16, 16, 512), 4, False),
+        (ck.float8_e5m2, (32, 64, 256), 4, True),
+        (ck.float4_e2m1fn, (32, 32, 256), 2, True),
+    ],
+    ids=str,
+)
+def test_scales_share_a_register(b_dtype, shape, pack, swapped):
+    (m, n, k), rng = shape, np.random.default_rng(0)
+    a, b = (rng.integers(-3, 4, (rows, 2 * k)).astype(np.float32) for rows in (m, n))
+    scales = [2.0 ** rng.integers(-2, 3, (rows, 4 * k // 32)) for rows in (m, n)]
+    arrays = (
+        a.astype(ck.float8_e4m3fn),
+        b.astype(b_dtype),
+        *(x.astype(ck.float8_e8m0fnu) for x in scales),
+    )
+    c = np.zeros((m, n), np.float32)
+    with ck.simulate("gfx950") as run:
+        packed_scales[1](*arrays, c, shape=shape, pack=pack, swapped=swapped)
+    a, b = (x * scale.repeat(32, 1)[:, : 2 * k] for x, scale in zip((a, b), scales, strict=True))
+    np.testing.assert_array_equal(c, a @ b.T)
+
+    kernel = run.launches[0].kernel
+    loop = kernel.report().listing(hot_loop=True)
+    assert not kernel.hazards
+    if "LLVM 20" in find_toolchain(kernel.target).version:  # It drops `op_sel`.
+        shifts = re.findall(r"v_lshrrev_b32\w* v\d+, (\d+)", loop)
+        assert {8 * place for place in range(1, pack)} <= set(map(int, shifts))
+        return
+    products = [line for line in loop.splitlines() if "v_mfma_scale" in line]
+    picked = [("op_sel:[1,1" in line) + 2 * ("op_sel_hi:[1,1" in line) for line in products]
+    assert list(dict.fromkeys(picked)) == list(range(pack))
+    assert pack < 4 or not re.search(r"v_(lshr|bfe|perm|and_b)", loop)
+
+
+def test_scale_pack_must_fit():
+    with pytest.raises(ck.TileError, match="must divide the 2 scales along k"):
+        ck.WaveWiseMma(
+            *[ck.float8_e5m2] * 2, ck.float32, (16, 16, 256), scale_pack=4, target="gfx950"
+        )
+    with pytest.raises(ck.TileError, match="takes no block scales"):
+        ck.WaveWiseMma(*[ck.float16] * 2, ck.float32, (16, 16, 256), scale_pack=4, target="gfx950")

@@ -160,7 +160,7 @@ def unpack(x, out, *, source, order):
         ("gfx1100", ck.int4, ck.float16, "natural", 14),
         ("gfx1201", ck.uint4, ck.bfloat16, "across", 15),
         ("gfx1201", FP4, ck.bfloat16, "across", 15),
-        ("gfx950", FP4, ck.bfloat16, "natural", 5),
+        ("gfx950", FP4, ck.bfloat16, "natural", 4),
     ],
     ids=str,
 )
