@@ -35,6 +35,7 @@ from cktile_jit.frontend.ranges import unrolled as unrolled
 from cktile_jit.intrinsics.matrix import MmaOp as MmaOp
 from cktile_jit.intrinsics.matrix import mma_ops as mma_ops
 from cktile_jit.intrinsics.schedule import InstructionClass as InstructionClass
+from cktile_jit.layout import DS_READ_TR_SIZE as DS_READ_TR_SIZE
 from cktile_jit.layout import DefaultTranspose as DefaultTranspose
 from cktile_jit.layout import Digit as Digit
 from cktile_jit.layout import Distribution as Distribution
@@ -43,6 +44,7 @@ from cktile_jit.layout import InputTileDistributionTraits as InputTileDistributi
 from cktile_jit.layout import OutputTileDistributionTraits as OutputTileDistributionTraits
 from cktile_jit.layout import TensorDescriptor as TensorDescriptor
 from cktile_jit.layout import TransposeTileDistrChecker as TransposeTileDistrChecker
+from cktile_jit.layout import TransposeTileDistributionTraits as TransposeTileDistributionTraits
 from cktile_jit.layout import coalesced_distribution as coalesced_distribution
 from cktile_jit.layout import input_tile_distribution_encoding as input_tile_distribution_encoding
 from cktile_jit.layout import (
@@ -176,9 +178,9 @@ from cktile_jit.tile.transfer import load_tile as load_tile
 from cktile_jit.tile.transfer import load_tile_transpose as load_tile_transpose
 from cktile_jit.tile.transfer import store_tile as store_tile
 from cktile_jit.tile.view import TensorView as TensorView
+from cktile_jit.tile.view import TileWindow as TileWindow
 from cktile_jit.tile.view import make_naive_tensor_view as make_naive_tensor_view
 from cktile_jit.tile.view import transform_tensor_view as transform_tensor_view
-from cktile_jit.tile.window import TileWindow as TileWindow
 from cktile_jit.tile.window import make_gather_window as make_gather_window
 from cktile_jit.tile.window import make_tile_window as make_tile_window
 from cktile_jit.tile.window import move_tile_window as move_tile_window

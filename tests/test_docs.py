@@ -70,6 +70,8 @@ def test_tables_lead_to_real_names(page):
         "kernel": ck.Kernel,
         "compiled": nothing.compile(target="gfx942"),
         "mma": ck.WaveWiseMma,
+        "policy": ck.DefaultTranspose,
+        "shape": ck.Generic2dBlockShape,
         "tile": ck.DistributedTensor,
         "view": ck.TensorView,
         "window": ck.TileWindow,

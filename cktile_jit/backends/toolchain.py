@@ -22,7 +22,7 @@ MID_END_LEVEL = 1
 
 def options_for(llvm_ir: str) -> tuple[str, ...]:
     """LLVM's options. They hold for the life of a process, so only `llvm_process` sets any."""
-    return ("-vgpr-regalloc=basic",) if CROWDED in llvm_ir else ()
+    return ("-vgpr-regalloc=basic", "-enable-post-misched=false") if CROWDED in llvm_ir else ()
 
 
 #: LLVM's target features for each triple. PTX 8.0 would bring `add.s16x2`, whose constant operand

@@ -42,14 +42,17 @@ from cktile_jit.layout.transforms import (
     make_xor_transform,
 )
 from cktile_jit.layout.transpose import (
+    DS_READ_TR_SIZE,
     DefaultTranspose,
     InputTileDistributionTraits,
     OutputTileDistributionTraits,
     TransposeTileDistrChecker,
+    TransposeTileDistributionTraits,
     input_tile_distribution_encoding,
 )
 
 __all__ = [
+    "DS_READ_TR_SIZE",
     "DefaultTranspose",
     "Digit",
     "Distribution",
@@ -60,6 +63,7 @@ __all__ = [
     "TensorDescriptor",
     "Transform",
     "TransposeTileDistrChecker",
+    "TransposeTileDistributionTraits",
     "as_distribution",
     "coalesced_distribution",
     "input_tile_distribution_encoding",

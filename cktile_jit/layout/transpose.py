@@ -32,8 +32,8 @@ from cktile_jit.layout.encoding import (
     make_embed_tile_distribution_encoding,
 )
 
-#: What one lane reads with `ds_read_b64_tr_b16` or `_b8`.
-DS_READ_TR_BYTES = 8
+#: The bytes that one lane reads with `ds_read_b64_tr_b16` or `_b8`.
+DS_READ_TR_SIZE = 8
 
 _SWAPPED_MAJOR = (REPLICA, 2, 1)
 
@@ -91,28 +91,36 @@ class DefaultTranspose:
                 f"transposing reads take 8- and 16-bit elements, not {self.dtype}; call "
                 "load_tile_transpose(window, distribution), which takes any dtype"
             )
-        return DS_READ_TR_BYTES // self.dtype.itemsize
+        return DS_READ_TR_SIZE // self.dtype.itemsize
 
 
 @dataclass(frozen=True, init=False)
 class TransposeTileDistributionTraits:
-    """The encoding on the other side of a transposing load."""
+    """The encoding on the other side of a transposing load. With `reverse`, `encoding` is the
+    loaded tile's, and the other addresses memory."""
 
     encoding: Encoding
     policy: DefaultTranspose
     lane_group_size: int
     transposed_encoding: Encoding
+    reverse: bool = False
 
-    reverse: ClassVar[bool]
-
-    def __init__(self, encoding: Encoding | Distribution, dtype: Any, policy: Any = None) -> None:
+    def __init__(
+        self,
+        encoding: Encoding | Distribution,
+        dtype: Any,
+        policy: Any = None,
+        reverse: bool | None = None,
+    ) -> None:
         encoding, policy = as_encoding(encoding), _as_policy(policy, dtype)
-        size = policy.validate(encoding, self.reverse)
+        reverse = self.reverse if reverse is None else bool(reverse)
+        size = policy.validate(encoding, reverse)
         quads = policy.quad_input_encoding(size), policy.quad_output_encoding(size)
-        old, new = map(_checked_quad, quads[::-1] if self.reverse else quads)
+        old, new = map(_checked_quad, quads[::-1] if reverse else quads)
         vars(self).update(
             encoding=encoding,
             policy=policy,
+            reverse=reverse,
             lane_group_size=size,
             transposed_encoding=_replace_quad(encoding, old, new),
         )

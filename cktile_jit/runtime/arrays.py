@@ -18,8 +18,8 @@ from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.runtime import dlpack
 from cktile_jit.runtime.capture import is_captured, refuse_in_capture
-from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.grid import integers
+from cktile_jit.runtime.modes import current_dry_run
 
 _dtype_of = cache(as_dtype)
 #: Workspaces that a graph's replays write to. Nothing tells us when the graph is gone.

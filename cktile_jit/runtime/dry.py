@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from cktile_jit.runtime.modes import current_dry_run
 from cktile_jit.runtime.simulation import Launch, simulate
 from cktile_jit.targets import Target
 
@@ -17,9 +17,6 @@ class DryRun:
 
     target: Target
     launches: list[Launch] = field(default_factory=list)
-
-
-current_dry_run: ContextVar[DryRun | None] = ContextVar("dry run", default=None)
 
 
 @contextmanager

@@ -15,7 +15,6 @@ from cktile_jit.runtime.arguments import Argument, pack, read_arguments
 from cktile_jit.runtime.arrays import DLPACK_IN_CAPTURE, Array
 from cktile_jit.runtime.capture import is_captured, refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
-from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.grid import (
     Grid,
     GridAndBlock,
@@ -26,6 +25,7 @@ from cktile_jit.runtime.grid import (
     read_grid,
 )
 from cktile_jit.runtime.host import HostArrays, mirrored
+from cktile_jit.runtime.modes import current_dry_run
 from cktile_jit.runtime.placement import (
     choose_device,
     choose_simulation,

@@ -12,7 +12,7 @@ from cktile_jit.errors import TileError, warn
 from cktile_jit.runtime.arguments import Argument
 from cktile_jit.runtime.arrays import Array, describe
 from cktile_jit.runtime.capture import is_captured
-from cktile_jit.runtime.dry import current_dry_run
+from cktile_jit.runtime.modes import current_dry_run
 from cktile_jit.runtime.simulation import Simulation, current_simulation
 from cktile_jit.targets import Target, get_target
 

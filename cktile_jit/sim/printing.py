@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +14,6 @@ from cktile_jit.dtypes import DType, bit_width, is_float
 from cktile_jit.errors import TileError
 from cktile_jit.module import Printed, Site
 from cktile_jit.sim.program import Event, Program
-
-if TYPE_CHECKING:
-    from cktile_jit.sim.worker import Worker
 
 
 class _Statement:
@@ -101,8 +98,8 @@ def _matrix(part: Printed, values: NDArray[Any], threads: list[int]) -> str:
     return np.array2string(texts, 1 << 30, threshold=1 << 30, formatter=formatter)
 
 
-def record(worker: Worker, *arguments: Any) -> None:
-    worker.printout.record(worker, *arguments)
+def record(worker: Any, *arguments: Any) -> None:
+    worker.printout.record(worker.machine, worker.launch.block_coordinates, *arguments)
 
 
 def check_formats(site: Site) -> None:
@@ -128,13 +125,18 @@ class Printout:
         )
 
     def record(
-        self, worker: Worker, event: Event, active: NDArray[np.bool_], *rows: NDArray[Any]
+        self,
+        machine: Any,
+        place_of: Callable[[int], Any],
+        event: Event,
+        active: NDArray[np.bool_],
+        *rows: NDArray[Any],
     ) -> None:
-        machine, site, (slots, bits) = worker.machine, event.site, rows
+        site, (slots, bits) = event.site, rows
         if machine["epoch"] != self.epoch:
             self.flush()
             self.epoch = int(machine["epoch"])
-            self.block = f"block {worker.launch.block_coordinates(int(machine['block']))}"
+            self.block = f"block {place_of(int(machine['block']))}"
         lanes = np.flatnonzero(active)
         threads, slot = lanes + int(machine["current_wave"]) * len(active), int(slots[lanes[0]])
         counts = self.counts[id(site)]

@@ -14,7 +14,7 @@ from cktile_jit.tile.ordering import ordered
 from cktile_jit.tile.plan import Access
 from cktile_jit.tile.scalars import at_element, storable, view_of
 from cktile_jit.tile.transfer import write_tile
-from cktile_jit.tile.window import as_window
+from cktile_jit.tile.view import as_window
 
 
 def atomic_add(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:

@@ -30,7 +30,7 @@ from cktile_jit.tile.plan import Access, Planner, Run, TooWide, acts_as_one, run
 from cktile_jit.tile.reach import indexing
 from cktile_jit.tile.threads import get_warp_size, wave_id
 from cktile_jit.tile.transfer import distribution_for, load_tile, store_tile
-from cktile_jit.tile.window import TileWindow, as_window
+from cktile_jit.tile.view import TileWindow, as_window
 
 _BANK_BYTES = 128
 

@@ -19,8 +19,7 @@ from cktile_jit.tile.index import Index
 from cktile_jit.tile.reach import narrowed
 from cktile_jit.tile.tensor import registers_as
 from cktile_jit.tile.threads import coordinates_of, get_warp_size, thread_number
-from cktile_jit.tile.view import TensorView
-from cktile_jit.tile.window import TileWindow
+from cktile_jit.tile.view import TensorView, TileWindow
 
 
 class Run(NamedTuple):

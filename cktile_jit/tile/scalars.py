@@ -20,8 +20,8 @@ from cktile_jit.tile.plan import Access, Planner
 from cktile_jit.tile.tensor import DistributedTensor
 from cktile_jit.tile.threads import as_uniform
 from cktile_jit.tile.transfer import checked_fill
-from cktile_jit.tile.view import TensorView, as_view, make_naive_tensor_view
-from cktile_jit.tile.window import as_coordinates, make_tile_window
+from cktile_jit.tile.view import TensorView, as_coordinates, as_view, make_naive_tensor_view
+from cktile_jit.tile.window import make_tile_window
 
 
 def load_scalar(view: Any, index: Any, fill: Any = 0, *, cache: str | None = None) -> Scalar:

@@ -27,7 +27,8 @@ from cktile_jit.tile.ordering import accessing
 from cktile_jit.tile.plan import Access, Plan, Planner, acts_as_one
 from cktile_jit.tile.tensor import DistributedTensor, as_tile, spread
 from cktile_jit.tile.threads import digit_values
-from cktile_jit.tile.window import TileWindow, as_window, fitting
+from cktile_jit.tile.view import TileWindow, as_window
+from cktile_jit.tile.window import fitting
 
 
 def load_tile(

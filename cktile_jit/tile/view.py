@@ -1,19 +1,24 @@
-"""Views: memory, seen through a tensor descriptor."""
+"""Views, which see memory through a descriptor, and windows onto them. Each leads to the other."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from cktile_jit.dtypes import DType, as_dtype
+import numpy as np
+
+from cktile_jit.dtypes import DType, as_dtype, is_integer
 from cktile_jit.emit.arguments import Array
 from cktile_jit.emit.carried import Alternatives, Carried
 from cktile_jit.emit.uniformity import uniformity
-from cktile_jit.emit.values import as_scalar, describe
+from cktile_jit.emit.unwrapped import as_index
+from cktile_jit.emit.values import Scalar, as_scalar, describe
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import (
+    Distribution,
     TensorDescriptor,
     Transform,
     make_embed_transform,
@@ -23,9 +28,12 @@ from cktile_jit.layout import (
     make_pass_through_transform,
     transform_tensor_descriptor,
 )
-from cktile_jit.layout.arguments import as_axes, as_ints
-from cktile_jit.layout.transforms import Freeze, PassThrough
-from cktile_jit.tile.reach import indexing, shortened
+from cktile_jit.layout.arguments import as_axes, as_int, as_ints, as_tuple
+from cktile_jit.layout.transforms import Freeze, PassThrough, is_static
+from cktile_jit.tile.coordinate import Anchors, move_anchors
+from cktile_jit.tile.reach import advanced, indexing, shortened
+from cktile_jit.tile.slicing import read_subscript
+from cktile_jit.tile.tensor import DistributedTensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,8 +86,6 @@ class TensorView(Carried):
 
     def __getitem__(self, key: Any) -> Any:
         """`view[i, j]` drops leading dimensions. Static slices of an LDS view give a window."""
-        from cktile_jit.tile.window import as_window  # Windows are made of views.
-
         items = key if isinstance(key, tuple) else (key,)
         if len(items) > self.ndim:
             raise TileError(f"{len(items)} indices are too many for a {self!r}")
@@ -106,6 +112,76 @@ class TensorView(Carried):
         shape = "x".join(str(n) if isinstance(n, int) else "?" for n in self.lengths) or "0-D"
         memory = "LDS" if self.space is Space.LDS else "global memory"
         return f"{shape} view of {self.dtype} in {memory}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TileWindow(Carried):
+    """Static lengths at a run-time origin in a view. It is immutable, and takes static slices."""
+
+    view: TensorView
+    lengths: tuple[int, ...]
+    origin: tuple[Any, ...]
+    distribution: Distribution | None
+    #: For each dimension, whether the user promises that the window stays inside the view.
+    in_bounds: tuple[bool, ...]
+    anchors: Anchors
+    #: For each dimension, the tile whose elements replace the coordinates along it, if any.
+    gathered: tuple[DistributedTensor | None, ...]
+
+    carried = ("view", "origin", "anchors", "gathered")
+
+    @property
+    def dtype(self) -> DType:
+        return self.view.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.lengths
+
+    @property
+    def ndim(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, key: Any) -> TileWindow:
+        parts = [
+            part
+            for part in read_subscript(key, self.lengths)
+            if isinstance(part, range) and part.step == 1
+        ]
+        if len(parts) != self.ndim or any(item is None for item in np.index_exp[key]):
+            raise TileError(
+                "a window takes only slices without a step; to drop a dimension, index its view"
+            )
+        distribution = self.distribution
+        for axis, part in enumerate(parts):
+            try:
+                distribution = distribution and distribution.sliced(axis, part.start, part.stop)
+            except TileError:  # The slice can still be loaded, with a distribution of its own.
+                distribution = None
+        step = [
+            part.start * (tile is None) for part, tile in zip(parts, self.gathered, strict=True)
+        ]
+        return replace(
+            moved(self, step, checked=False),
+            lengths=tuple(map(len, parts)),
+            distribution=distribution,
+            gathered=tuple(
+                tile if tile is None else _sliced(tile, parts) for tile in self.gathered
+            ),
+        )
+
+    def fields_of(self, other: Any) -> dict[str, Any] | None:
+        """An LDS view that meets a window is the window onto all of itself."""
+        whole = isinstance(other, TensorView) and is_static(*other.lengths)
+        return dict(vars(as_window(other))) if whole else None
+
+    def __repr__(self) -> str:
+        return f"{'x'.join(map(str, self.lengths))} window on a {self.view!r}"
+
+
+def _sliced(indices: DistributedTensor, parts: Sequence[range]) -> DistributedTensor:
+    pairs = zip(parts, indices.lengths, strict=True)
+    return indices[tuple(slice(p.start, p.stop) if n > 1 else slice(None) for p, n in pairs)]
 
 
 def make_naive_tensor_view(
@@ -196,3 +272,40 @@ def _frozen_index(descriptor: TensorDescriptor, axis: int) -> Any:
             return transform.index if isinstance(transform, Freeze) else None
         (axis,) = upper_dims
     return None
+
+
+def as_window(window: Any) -> TileWindow:
+    """A window; or a view of static lengths, as the window onto all of it."""
+    if isinstance(window, TileWindow):
+        return window
+    if isinstance(window, TensorView) and is_static(*window.lengths):
+        origin, ndim = (0,) * window.ndim, window.ndim
+        lengths = as_ints(window.lengths, f"the lengths of a window on a {window!r}", 1)
+        anchors = move_anchors(window.descriptor, None, origin, origin)
+        return TileWindow(window, lengths, origin, None, (False,) * ndim, anchors, (None,) * ndim)
+    raise TileError(
+        f"expected a window, but this is {describe(window)}; "
+        "make one with `make_tile_window(view, lengths, origin)`"
+    )
+
+
+def moved(window: TileWindow, step: Sequence[Any], *, checked: bool = True) -> TileWindow:
+    step = as_coordinates(step, "the step", window.ndim)
+    view, advance = window.view, partial(advanced, checked=checked)
+    with indexing(view.compact):
+        origin = tuple(map(advance, window.origin, step, view.lengths))
+        anchors = move_anchors(view.descriptor, window.anchors, window.origin, step)
+    return replace(window, origin=origin, anchors=anchors)
+
+
+def as_coordinates(values: Any, what: str, ndim: int) -> tuple[Any, ...]:
+    def coordinate(value: Any) -> Any:
+        if not isinstance(value, Scalar):
+            return as_int(value, f"each item of {what}")
+        if not is_integer(value.dtype):
+            raise TileError(
+                f"{what} must be integers, but one is {describe(value)}; divide with `//`"
+            )
+        return as_index(value)
+
+    return tuple(map(coordinate, as_tuple(values, what, ndim)))

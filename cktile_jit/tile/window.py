@@ -1,99 +1,22 @@
-"""Windows: a tile-sized part of a view, which can move."""
+"""Making windows and moving them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from cktile_jit.dtypes import DType, is_integer
-from cktile_jit.emit.carried import Carried
+from cktile_jit.dtypes import is_integer
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.unwrapped import as_index
-from cktile_jit.emit.values import Scalar, describe
 from cktile_jit.errors import TileError
 from cktile_jit.layout import Distribution
-from cktile_jit.layout.arguments import as_axis, as_int, as_ints, as_tuple
-from cktile_jit.layout.transforms import is_static
-from cktile_jit.tile.coordinate import Anchors, move_anchors
-from cktile_jit.tile.reach import advanced, indexing, narrowed, require_within_reach
-from cktile_jit.tile.slicing import read_subscript
+from cktile_jit.layout.arguments import as_axis, as_ints, as_tuple
+from cktile_jit.tile.coordinate import move_anchors
+from cktile_jit.tile.reach import indexing, narrowed, require_within_reach
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim
-from cktile_jit.tile.view import TensorView, as_view
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class TileWindow(Carried):
-    """Static lengths at a run-time origin in a view. It is immutable, and takes static slices."""
-
-    view: TensorView
-    lengths: tuple[int, ...]
-    origin: tuple[Any, ...]
-    distribution: Distribution | None
-    #: For each dimension, whether the user promises that the window stays inside the view.
-    in_bounds: tuple[bool, ...]
-    anchors: Anchors
-    #: For each dimension, the tile whose elements replace the coordinates along it, if any.
-    gathered: tuple[DistributedTensor | None, ...]
-
-    carried = ("view", "origin", "anchors", "gathered")
-
-    @property
-    def dtype(self) -> DType:
-        return self.view.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.lengths
-
-    @property
-    def ndim(self) -> int:
-        return len(self.lengths)
-
-    def __getitem__(self, key: Any) -> TileWindow:
-        parts = [
-            part
-            for part in read_subscript(key, self.lengths)
-            if isinstance(part, range) and part.step == 1
-        ]
-        if len(parts) != self.ndim or any(item is None for item in np.index_exp[key]):
-            raise TileError(
-                "a window takes only slices without a step; to drop a dimension, index its view"
-            )
-        distribution = self.distribution
-        for axis, part in enumerate(parts):
-            try:
-                distribution = distribution and distribution.sliced(axis, part.start, part.stop)
-            except TileError:  # The slice can still be loaded, with a distribution of its own.
-                distribution = None
-        step = [
-            part.start * (tile is None) for part, tile in zip(parts, self.gathered, strict=True)
-        ]
-        return replace(
-            moved(self, step, checked=False),
-            lengths=tuple(map(len, parts)),
-            distribution=distribution,
-            gathered=tuple(
-                tile if tile is None else _sliced(tile, parts) for tile in self.gathered
-            ),
-        )
-
-    def fields_of(self, other: Any) -> dict[str, Any] | None:
-        """An LDS view that meets a window is the window onto all of itself."""
-        whole = isinstance(other, TensorView) and is_static(*other.lengths)
-        return dict(vars(as_window(other))) if whole else None
-
-    def __repr__(self) -> str:
-        return f"{'x'.join(map(str, self.lengths))} window on a {self.view!r}"
-
-
-def _sliced(indices: DistributedTensor, parts: Sequence[range]) -> DistributedTensor:
-    pairs = zip(parts, indices.lengths, strict=True)
-    return indices[tuple(slice(p.start, p.stop) if n > 1 else slice(None) for p, n in pairs)]
+from cktile_jit.tile.view import TensorView, TileWindow, as_coordinates, as_view, as_window, moved
 
 
 def make_tile_window(
@@ -130,15 +53,6 @@ def move_tile_window(window: TileWindow, step: Sequence[Any]) -> TileWindow:
     return moved(as_window(window), step)
 
 
-def moved(window: TileWindow, step: Sequence[Any], *, checked: bool = True) -> TileWindow:
-    step = as_coordinates(step, "the step", window.ndim)
-    view, advance = window.view, partial(advanced, checked=checked)
-    with indexing(view.compact):
-        origin = tuple(map(advance, window.origin, step, view.lengths))
-        anchors = move_anchors(view.descriptor, window.anchors, window.origin, step)
-    return replace(window, origin=origin, anchors=anchors)
-
-
 def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int = 0) -> TileWindow:
     """The window with `origin[axis] + indices` as its coordinates along `axis`.
 
@@ -166,31 +80,6 @@ def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int
     return replace(
         window, gathered=(*window.gathered[:axis], indices, *window.gathered[axis + 1 :])
     )
-
-
-def as_window(window: Any) -> TileWindow:
-    """A window; or a view of static lengths, as the window onto all of it."""
-    if isinstance(window, TileWindow):
-        return window
-    if isinstance(window, TensorView) and is_static(*window.lengths):
-        return make_tile_window(window, window.lengths, (0,) * window.ndim)
-    raise TileError(
-        f"expected a window, but this is {describe(window)}; "
-        "make one with `make_tile_window(view, lengths, origin)`"
-    )
-
-
-def as_coordinates(values: Any, what: str, ndim: int) -> tuple[Any, ...]:
-    def coordinate(value: Any) -> Any:
-        if not isinstance(value, Scalar):
-            return as_int(value, f"each item of {what}")
-        if not is_integer(value.dtype):
-            raise TileError(
-                f"{what} must be integers, but one is {describe(value)}; divide with `//`"
-            )
-        return as_index(value)
-
-    return tuple(map(coordinate, as_tuple(values, what, ndim)))
 
 
 def fitting(distribution: Any, lengths: tuple[int, ...]) -> Distribution:

@@ -17,10 +17,10 @@ from cktile_jit.layout.arguments import as_int
 from cktile_jit.runtime.arguments import Argument, specialise
 from cktile_jit.runtime.arrays import Array, describe
 from cktile_jit.runtime.compiled import CompiledKernel
-from cktile_jit.runtime.dry import current_dry_run
 from cktile_jit.runtime.fingerprint import key_of
 from cktile_jit.runtime.grid import GridAndBlock, is_single, read_block, read_grid
 from cktile_jit.runtime.kernel import Kernel
+from cktile_jit.runtime.modes import current_dry_run
 from cktile_jit.runtime.placement import choose_target, stream_handle
 from cktile_jit.runtime.plans import Call, make_recogniser
 from cktile_jit.targets import Target

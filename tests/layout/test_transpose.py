@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import cktile_jit as ck
 from cktile_jit.errors import TileError
 from cktile_jit.layout import (
     DefaultTranspose,
@@ -127,3 +128,11 @@ def test_a_policy_must_be_one_for_the_dtype():
         OutputTileDistributionTraits(QUAD, np.float16, "default")
     with pytest.raises(TileError, match="cannot move float16"):
         OutputTileDistributionTraits(QUAD, np.float16, DefaultTranspose(np.int8))
+
+
+def test_the_traits_take_their_direction_as_an_argument_too():
+    quad = ck.DefaultTranspose(ck.float16).quad_input_encoding(16)
+    loaded = ck.TransposeTileDistributionTraits(quad, ck.float16).transposed_encoding
+    assert loaded == ck.OutputTileDistributionTraits(quad, ck.float16).transposed_encoding != quad
+    back = ck.TransposeTileDistributionTraits(loaded, ck.float16, reverse=True)
+    assert back.transposed_encoding == quad and quad.hs_lengthss[1][-1] * 2 == ck.DS_READ_TR_SIZE
