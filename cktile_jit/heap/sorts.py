@@ -103,7 +103,8 @@ _PLAIN = (
 _AMBIENT = (threading.local, ContextVar)
 #: Iterators that show their place in their `repr`, or in the iterators that they take from.
 _FOLLOWERS = (zip, map, filter, enumerate, itertools.count, itertools.chain, itertools.islice)
-_HEAP_TYPE = 1 << 9
+#: The flag of a class that cannot be assigned to, which no class written in Python has.
+_IMMUTABLE_TYPE = 1 << 8
 #: To a type checker, a class that `type` gives cannot be hashed.
 _class_of: Any = type
 
@@ -176,7 +177,7 @@ def _native_base(kind: Any) -> Any:
     return next(
         base
         for base in kind.__mro__
-        if not base.__flags__ & _HEAP_TYPE
+        if base.__flags__ & _IMMUTABLE_TYPE
         or isinstance(vars(base).get("__new__"), BuiltinMethodType)
     )
 

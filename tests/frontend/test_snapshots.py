@@ -421,3 +421,15 @@ def test_a_deep_copy_shares_run_time_values():
         return rows[0][0] * copied[0][0]
 
     assert_as_python(function)
+
+
+@pytest.mark.parametrize("make", [collections.OrderedDict, lambda: collections.defaultdict(int)])
+def test_the_items_of_other_dicts_are_carried(make):
+    def function(t, n):
+        counts = make()
+        counts["passes"] = 0
+        for _ in range(t):
+            counts["passes"] += n
+        return counts["passes"]
+
+    assert_as_python(function)
