@@ -23,7 +23,7 @@ from cktile_jit.dtypes import (
     uint32,
 )
 from cktile_jit.errors import TileError
-from cktile_jit.intrinsics import elementary, llvm
+from cktile_jit.intrinsics import elementary, llvm, packed
 from cktile_jit.intrinsics.casts import ENCODED, convert, widened
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr, per_element, repeat_while
@@ -136,6 +136,9 @@ def _shift_fits(count: Expr) -> Expr:
 
 
 def _logical_shift(shift: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    if bit_width(b.dtype) == 16 and a.count > 1:  # There is no packed comparison.
+        steps = b.apply("umin", 16)
+        return shift(shift(a, steps >> 1), steps - (steps >> 1))
     # Unmasked, LLVM 22 leaves the test to PTX's shift, which sees only a count's low 32 bits.
     count = b & 63 if bit_width(b.dtype) == 64 else b
     return _shift_fits(b).select(shift(a, count), 0)
@@ -252,11 +255,15 @@ def elementwise(name: str, dtype: DType, count: int = 1) -> Intrinsic:
     long = operation.long or (dtype in EXTENDED and name != "where")
 
     def emit(builder: ir.IRBuilder, target: Target, *values: ir.Value) -> ir.Value:
+        on_words = packed.formula_on_words(name, dtype, target) if count > 1 else None
+
         def body(builder: ir.IRBuilder, *values: ir.Value) -> ir.Value:
             given = [Expr(builder, *pair) for pair in zip(values, operands, strict=True)]
+            if on_words:
+                return packed.by_words(on_words, *given).value
             return (compute(name, target, *given) if long else operation.formula(*given)).value
 
-        if long:
+        if long or on_words:
             return llvm.outlined(builder, symbol, llvm_type(result, count), body, *values)
         return body(builder, *values)
 

@@ -32,6 +32,7 @@ from cktile_jit.intrinsics import llvm, unpacking
 from cktile_jit.intrinsics.converters import Converter, converter
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr
+from cktile_jit.intrinsics.packed import HALVES
 from cktile_jit.intrinsics.types import llvm_type, register_type
 from cktile_jit.intrinsics.words import from_words, to_words
 from cktile_jit.targets import Target
@@ -111,7 +112,7 @@ def convert(x: Expr, dtype: DType, target: Target, saturate: bool = False) -> Ex
     """The code of `cast`."""
     if x.dtype == dtype and not saturate:
         return x
-    if x.count > 1 and x.dtype in EXACT_IN_HALVES and dtype in unpacking.HALVES and not saturate:
+    if x.count > 1 and x.dtype in EXACT_IN_HALVES and dtype in HALVES and not saturate:
         return _to_halves(x, dtype, target)
     if x.dtype in ENCODED:
         x = _decode(x, target)

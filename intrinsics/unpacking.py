@@ -10,7 +10,6 @@ from llvmlite import ir
 
 from cktile_jit.dtypes import (
     DType,
-    DTypes,
     bit_width,
     float16,
     float32,
@@ -25,12 +24,11 @@ from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.converters import converter
 from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import Expr
-from cktile_jit.intrinsics.packed import bits_of, has_pairs, native
+from cktile_jit.intrinsics.packed import HALVES, bits_of, has_pairs, native
 from cktile_jit.intrinsics.types import llvm_type, register_type
 from cktile_jit.intrinsics.words import from_words, held, permuted, to_words
 from cktile_jit.targets import Target
 
-HALVES = DTypes("float16", "bfloat16")
 #: The order in which `unpack` gives a word's nibbles. A mask takes one from each half of the word.
 NIBBLE_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
 

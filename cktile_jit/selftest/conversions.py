@@ -14,7 +14,7 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype, bit_width
 from cktile_jit.intrinsics.casts import EXACT_IN_HALVES
 from cktile_jit.intrinsics.converters import converters
-from cktile_jit.intrinsics.unpacking import HALVES
+from cktile_jit.intrinsics.packed import HALVES
 from cktile_jit.selftest.check import Check
 from cktile_jit.selftest.inputs import Inputs, whole
 

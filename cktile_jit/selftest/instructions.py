@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import cktile_jit as ck
 from cktile_jit.dtypes import FLOATS
 from cktile_jit.intrinsics.cooperative import CooperativeLoad, cooperative_loads
 from cktile_jit.intrinsics.lds_copies import lds_copies
+from cktile_jit.intrinsics.packed import HALVES
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.selftest.check import Check
@@ -176,12 +178,20 @@ def lane_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
     yield Check("exchange through LDS under divergence", _exchange_apart[1, 256], (x, 0 * x))
 
 
+def _combined(name: str, x: Any) -> Any:
+    return ck.fma(x, x, -x) if name == "fma" else getattr(np, name)(x, ck.fmax(x + x, 3) - 4)
+
+
 def arithmetic_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
     maths = "sqrt rsqrt exp exp2 log log2 tanh sin cos erf rint"
     for name in [*maths.split(), "fast_exp2", "fast_log2", "fast_reciprocal", "fast_rsqrt"]:
         x = make.reals(ck.float32, 4000)
         launch = partial(_map[1], function=getattr(ck, name))
         yield Check(name, launch, (x, np.zeros_like(x)), 1e-5)
+    for dtype, name in product(HALVES, ("subtract", "multiply", "fma", "copysign", "minimum")):
+        x = make.reals(dtype, 4000)
+        launch = partial(_map[1], function=partial(_combined, name))
+        yield Check(f"{name} on pairs of {dtype}", launch, (x, np.zeros_like(x)))
     unchanged = partial(_map[1], function=lambda tile: tile)
     for dtype in FLOATS:
         x = make.reals(ck.float32, 4000)

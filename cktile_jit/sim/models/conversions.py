@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import struct
-
 from cktile_jit import dtypes
 from cktile_jit.dtypes import DType, bit_width, float_limits
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import arithmetic
+from cktile_jit.sim.routines.floats import double_bits
 
 _FNUZ = {"fp8": dtypes.float8_e4m3fnuz, "bf8": dtypes.float8_e5m2fnuz}
 _OCP = {"fp8": dtypes.float8_e4m3fn, "bf8": dtypes.float8_e5m2}
@@ -57,8 +56,7 @@ def _saturated(program: Program, x: Register, dtype: DType, *, keeps_nan: bool) 
     greatest = float(float_limits(dtype).max)
     names = ("minimum", "maximum") if keeps_nan else ("minnum", "maxnum")
     for name, limit in zip(names, (greatest, -greatest), strict=True):
-        bits = int.from_bytes(struct.pack(">d", limit))
-        x = arithmetic.compute(program, f"llvm.{name}", "double", x, bits)
+        x = arithmetic.compute(program, f"llvm.{name}", "double", x, double_bits(limit))
     return arithmetic.from_double(program, x, dtype)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
+from cktile_jit.dtypes import bfloat16
 from cktile_jit.sim.ir import members, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, UnmodelledError, model
 from cktile_jit.sim.native import call, emit
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import arithmetic
-from cktile_jit.sim.routines.floats import flush_float
+from cktile_jit.sim.routines.floats import double_bits, flush_float
 from cktile_jit.sim.state import Row, Wave
 
 #: Every host can do these without the help of a compiler's run-time library.
@@ -42,6 +43,26 @@ def lanewise(program: Program, call: Call, name: str) -> list[Register]:
         for row in zip(*(operand.registers for operand in operands), strict=True)
     ]
     return [register for part in zip(*elements, strict=True) for register in part]
+
+
+@model(r"llvm\.fma\.(?:v\d+)?bf16")
+def fuse_bfloat16(program: Program, call: Call) -> list[Register]:
+    """A double would lose a tiny addend that decides a tie, so such a one is made less tiny."""
+
+    def compute(name: str, *operands: Register | int) -> Register:
+        return arithmetic.compute(program, name, "double", *operands)
+
+    results = []
+    for row in zip(*(operand.registers for operand in call.operands), strict=True):
+        a, b, c = (arithmetic.convert(program, "fpext", "bfloat", "double", x) for x in row)
+        product = compute("fmul", a, b)
+        least = compute("fmul", compute("llvm.fabs", product), double_bits(2.0**-30))
+        least = compute("llvm.minnum", least, double_bits(2.0**300))
+        size = compute("llvm.maximum", compute("llvm.fabs", c), least)
+        raised = compute("llvm.copysign", size, c)
+        addend = arithmetic.choose(program, compute("fcmp oeq", c, 0), c, raised)
+        results.append(arithmetic.from_double(program, compute("fadd", product, addend), bfloat16))
+    return results
 
 
 def _select_byte(program: Program, octets: list[Register], selector: Register) -> Register:

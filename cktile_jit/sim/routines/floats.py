@@ -20,7 +20,7 @@ _MANTISSA, _BIAS = 52, 1023
 _INFINITY = 0x7FF << _MANTISSA
 
 
-def _bits(number: float) -> int:
+def double_bits(number: float) -> int:
     return int.from_bytes(struct.pack(">d", number))
 
 
@@ -71,8 +71,8 @@ def narrow(number: Value, dtype: DType) -> Value:
     # Adding a number whose last place is the smallest subnormal makes the host do the rounding.
     anchor = float(info.smallest_subnormal) * 2.0**_MANTISSA
     anchored = magnitude.cast("bitcast", "double").float_add(number.like(anchor))
-    subnormal = anchored.cast("bitcast", "i64") - _bits(anchor)
-    code = select(magnitude < _bits(float(info.smallest_normal)), subnormal, normal)
+    subnormal = anchored.cast("bitcast", "i64") - double_bits(anchor)
+    code = select(magnitude < double_bits(float(info.smallest_normal)), subnormal, normal)
     code = select(magnitude > _INFINITY, nan, select(code > largest, overflow, code))
     signed = code | bits >> 63 << width - 1
     return signed if negative_zero else select(code == 0, code, signed)
