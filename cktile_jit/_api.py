@@ -154,6 +154,7 @@ from cktile_jit.tile.scalars import load_scalar as load_scalar
 from cktile_jit.tile.scalars import store_scalar as store_scalar
 from cktile_jit.tile.scaling import dequantise as dequantise
 from cktile_jit.tile.scaling import quantise as quantise
+from cktile_jit.tile.scan import block_tile_scan as block_tile_scan
 from cktile_jit.tile.schedule import sched_barrier as sched_barrier
 from cktile_jit.tile.schedule import sched_group_barrier as sched_group_barrier
 from cktile_jit.tile.schedule import sched_pin as sched_pin

@@ -8,6 +8,7 @@ from typing import Any
 from cktile_jit.emit.arguments import make_arguments, parameter_type
 from cktile_jit.emit.entry import bound_wave_id, declare_kernel, finish_kernel, settle_block_size
 from cktile_jit.emit.trace import Trace, tracing
+from cktile_jit.errors import TileError
 from cktile_jit.frontend.body import run_body
 from cktile_jit.frontend.functions import TileFunction
 from cktile_jit.module import StagedKernel
@@ -40,6 +41,8 @@ def stage(
     trace.findings.block_size = block_size
     with tracing(trace), targeting(target):
         run_body(body, list(make_arguments(specs)), constants)
+        for where, refusal in trace.findings.unprinted.items():
+            raise TileError(refusal, where)
         graph = Graph(kernel)
         place_fences(graph)
         use_scalar_loads(graph, trace.findings)

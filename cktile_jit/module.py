@@ -52,6 +52,8 @@ class Printed(NamedTuple):
     dtype: DType
     distribution: Distribution | None = None
     format_spec: str = ""
+    #: The part of the tile that is shown.
+    subscript: tuple[range | int | None, ...] = ()
 
 
 class Site(NamedTuple):
@@ -78,6 +80,8 @@ class LdsAllocation(NamedTuple):
     where: tuple[Location, ...]
     #: Whether the compiler made it, for an exchange of its own.
     scratch: bool = False
+    #: Whether it is seen through other descriptors too.
+    aliased: bool = False
 
 
 class Fallback(NamedTuple):

@@ -36,8 +36,14 @@ _ON_SIGNS: dict[str, Formula] = {
 #: LLVM packs the other operations on float16 unasked, and these only in short vectors.
 _ON_FLOAT16 = {"subtract": "fsub", "negative": "fneg"}
 _ON_BFLOAT16 = {
-    **{"add": "fadd", "subtract": "fsub", "multiply": "fmul", "fma": "fma"},
-    **{"minimum": "minimum", "maximum": "maximum", "fmin": "minnum", "fmax": "maxnum"},
+    "add": "fadd",
+    "subtract": "fsub",
+    "multiply": "fmul",
+    "fma": "fma",
+    "minimum": "minimum",
+    "maximum": "maximum",
+    "fmin": "minnum",
+    "fmax": "maxnum",
 }
 
 

@@ -43,7 +43,7 @@ def kernel_print(*values: Any, sep: str = " ", end: str = "", flush: bool = Fals
             message.append(part)
             continue
         value, format_spec = part
-        message.append(Printed(value.dtype, getattr(value, "distribution", None), format_spec))
+        message.append(value._printed(format_spec))
         scalars += value._elements()
     with current_trace().site(message=tuple(message)):
         for slot, scalar in enumerate(scalars or [constant(0, bool_)]):
@@ -58,7 +58,8 @@ def assertion(condition: Any, message: Callable[[], Any] | None) -> None:
     distribution = getattr(condition, "distribution", None)
 
     def quotable(value: Any) -> bool:
-        return not certain and getattr(value, "distribution", distribution) == distribution
+        shown = value._printed("")
+        return not certain and not shown.subscript and shown.distribution in (None, distribution)
 
     parts = [
         part if isinstance(part, str) or quotable(part[0]) else f"<{part[0]!r}>"

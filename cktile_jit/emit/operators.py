@@ -15,6 +15,7 @@ from cktile_jit.emit.trace import current_trace, is_staging
 from cktile_jit.emit.unwrapped import POLYNOMIAL, unwrapped, where_outgrown
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
+from cktile_jit.module import Printed
 
 Binary: TypeAlias = Callable[[Any, Any], Any]
 
@@ -248,6 +249,9 @@ class Operand:
     def _numba_type_(self) -> NoReturn:
         """Numba asks this only of a call that staging did not see."""
         raise TileError(UNSTAGED_NUMBA_CALL)
+
+    def _printed(self, format_spec: str) -> Printed:
+        return Printed(self.dtype, getattr(self, "distribution", None), format_spec)
 
     def __format__(self, format_spec: str) -> str:
         formatted = current_trace().formatted

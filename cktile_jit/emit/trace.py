@@ -88,6 +88,8 @@ class Findings:
     writes: dict[int, tuple[Location, ...]] = field(default_factory=dict)
     grid_axes: set[int] = field(default_factory=set)
     fallbacks: list[Fallback] = field(default_factory=list)
+    #: The refusals of subscripts whose results can only be printed, and so far are not.
+    unprinted: dict[tuple[Location, ...], str] = field(default_factory=dict)
     #: What has been loaded from global memory, each with its size in bits.
     loads: list[tuple[ir.Value, int]] = field(default_factory=list)
     #: Index arithmetic that has been emitted, for later accesses to share.

@@ -82,20 +82,24 @@ def _tiles(part: Printed, values: NDArray[Any], threads: list[int]) -> Iterator[
     size = part.distribution.threads
     for number, group in itertools.groupby(threads, lambda thread: thread // size):
         holders = [thread % size for thread in group]
-        yield from ["\n" + _matrix(part, values[number * size :], holders)] * len(holders)
+        yield from [_matrix(part, values[number * size :], holders)] * len(holders)
 
 
 def _matrix(part: Printed, values: NDArray[Any], threads: list[int]) -> str:
-    """The whole tile. An element whose threads did not print is a dot."""
+    """The tile, from a new line, or one element in line. One that no thread printed is a dot."""
     assert part.distribution is not None
     texts = np.full(part.distribution.lengths, ".", object)
     coordinates = part.distribution.coordinates()
     for thread in reversed(threads):
         for place, value in zip(coordinates[thread].tolist(), values[thread], strict=True):
             texts[tuple(place)] = _show(value, part.format_spec)
+    key = (slice(x.start, x.stop, x.step) if isinstance(x, range) else x for x in part.subscript)
+    texts = texts[(*key, ...)]
+    if part.subscript and not texts.ndim:
+        return str(texts.item())
     width = max(map(len, texts.flat))
     formatter: Any = {"all": lambda text: text.rjust(width)}
-    return np.array2string(texts, 1 << 30, threshold=1 << 30, formatter=formatter)
+    return "\n" + np.array2string(texts, 1 << 30, threshold=1 << 30, formatter=formatter)
 
 
 def record(worker: Any, *arguments: Any) -> None:

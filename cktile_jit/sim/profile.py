@@ -157,13 +157,13 @@ class Profile:
 
     @cached_property
     def remedies(self) -> list[Remedy]:
-        """One for each of the user's LDS views that has conflicts."""
+        """One for each of the user's LDS views that has conflicts, and no second view over it."""
         allocations = self.staged.allocations
         room = self.staged.target.lds_bytes - self.staged.lds_bytes
         found = [
             find_remedy(allocations[index], samples, room)
             for index, samples in self._samples.items()
-            if index is not None and not allocations[index].scratch
+            if index is not None and not (allocations[index].scratch or allocations[index].aliased)
         ]
         return [remedy for remedy in found if remedy is not None]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype
@@ -22,13 +23,21 @@ from cktile_jit.tile.view import TensorView, as_view
 
 
 def make_lds_view(
-    lengths: Sequence[int] | TensorDescriptor, dtype: Any, pad: int = 0, *, swizzle: bool = False
+    lengths: Sequence[int] | TensorDescriptor,
+    dtype: Any,
+    pad: int = 0,
+    *,
+    swizzle: bool = False,
+    over: TensorView | None = None,
 ) -> TensorView:
     """New, uninitialised LDS. The view also serves as a window onto all of itself.
 
     `pad` adds elements to each row. `swizzle` instead permutes the 16-byte pieces of each row, so
     that neither rows nor columns meet in one bank. A descriptor in place of `lengths` gives any
     other layout. Several buffers are a leading dimension: `view[i]` takes a run-time `i`.
+
+    With `over`, an earlier result of this function, nothing is allocated: this is a second view of
+    that one's bytes, which must be enough.
     """
     dtype, pad = as_dtype(dtype), as_int(pad, "pad", 0)
     if bool(pad) + bool(swizzle) + isinstance(lengths, TensorDescriptor) > 1:
@@ -36,14 +45,36 @@ def make_lds_view(
     if isinstance(lengths, TensorDescriptor):
         as_ints((*lengths.lengths, *lengths.base_lengths), "the lengths of LDS", 1)
         as_ints(lengths.base_strides, "the strides of LDS", 0)
-        return _allocate(lengths, dtype, scratch=False)
-    lengths = as_ints(lengths, "the lengths of LDS", 1)
-    layout = (
-        make_swizzled_descriptor(lengths, dtype)
-        if swizzle
-        else make_padded_descriptor(lengths, pad)
+        layout = lengths
+    elif swizzle:
+        layout = make_swizzled_descriptor(as_ints(lengths, "the lengths of LDS", 1), dtype)
+    else:
+        layout = make_padded_descriptor(as_ints(lengths, "the lengths of LDS", 1), pad)
+    return _allocate(layout, dtype, scratch=False) if over is None else _alias(over, layout, dtype)
+
+
+def _alias(view: TensorView, layout: TensorDescriptor, dtype: DType) -> TensorView:
+    """It keeps the view's owners, by which fences, waits and the simulator know the memory."""
+    if as_view(view).space is not Space.LDS:
+        raise TileError(f"`over` must be a view of LDS, but this is a {view!r}")
+    allocations, nbytes = (
+        current_trace().findings.allocations,
+        layout.element_space_size * dtype.itemsize,
     )
-    return _allocate(layout, dtype, scratch=False)
+    for owner in view.owners:
+        whole = allocations[owner]
+        if view.is_alias or len(view.descriptor.stages) != len(whole.descriptor.stages):
+            raise TileError(
+                f"`over` must be a whole allocation, as `make_lds_view` first gave it, but this "
+                f"{view!r} was made from one; pass that, and index the new view"
+            )
+        if nbytes > whole.nbytes:
+            raise TileError(
+                f"the new view needs {nbytes} bytes, but the {view!r} has {whole.nbytes}; "
+                "allocate the larger of the two, and lay the smaller over it"
+            )
+        allocations[owner] = whole._replace(aliased=True)
+    return replace(view, dtype=dtype, descriptor=layout, is_alias=True)
 
 
 def release_lds(*views: TensorView) -> None:

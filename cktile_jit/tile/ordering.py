@@ -84,7 +84,7 @@ def _access(view: TensorView, *, writes: bool) -> Access:
 
 def _buffer(view: TensorView) -> Residue | None:
     """The `i` of a view that was made from `lds[i]`, where `lds` has an allocation's first axis."""
-    if (owner := _owner(view)) is None:
+    if (owner := _owner(view)) is None or view.is_alias:
         return None
     whole = current_trace().findings.allocations[owner].descriptor
     for stage in view.descriptor.stages[len(whole.stages) :]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import reduce
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import numpy as np
 
@@ -33,7 +33,8 @@ from cktile_jit.intrinsics import arithmetic
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_axis
 from cktile_jit.tile.alignment import common_distribution, corresponding_elements
-from cktile_jit.tile.slicing import read_subscript
+from cktile_jit.tile.excerpt import Excerpt
+from cktile_jit.tile.slicing import Subscript, read_subscript
 from cktile_jit.tile.threads import claim
 
 #: What those who come from NumPy, torch or Triton try first.
@@ -42,6 +43,7 @@ _INSTEAD = {
     "mean": "block_tile_reduce(tile, ck.add, axis) / length",
     "max": "block_tile_reduce(tile, ck.maximum, axis)",
     "min": "block_tile_reduce(tile, ck.minimum, axis)",
+    "cumsum": "block_tile_scan(tile, ck.add, axis)",
     "argmax": "block_tile_argmax(tile, axis)",
     "argmin": "block_tile_argmin(tile, axis)",
     "to": "tile.astype(dtype)",
@@ -130,8 +132,15 @@ class DistributedTensor(Operand, Carried):
         return self.registers.scalar(0)
 
     def __getitem__(self, key: Any) -> DistributedTensor:
+        subscript = read_subscript(key, self.lengths)
+        try:
+            return self._subscripted(subscript)
+        except TileError as error:
+            return cast(DistributedTensor, Excerpt.of(self, subscript, error))
+
+    def _subscripted(self, subscript: Subscript) -> DistributedTensor:
         tile, axis = self, 0
-        for item in read_subscript(key, self.lengths):
+        for item in subscript:
             if item is None:
                 tile = replace(tile, distribution=tile.distribution.expanded(axis))
             else:
@@ -239,6 +248,8 @@ class DistributedTensor(Operand, Carried):
 
 
 def as_tile(value: Any, what: str) -> DistributedTensor:
+    if isinstance(value, Excerpt):
+        value.refuse()
     if not isinstance(value, DistributedTensor):
         raise TileError(f"{what} must be a tile, but it is {describe(value)}; see `load_tile`")
     return value

@@ -51,6 +51,8 @@ class TensorView(Carried):
     compact: bool = True
     #: If not, the array's axes at each index of which it would be.
     outer_axes: tuple[int, ...] = ()
+    #: Whether it comes of a second descriptor over an LDS allocation.
+    is_alias: bool = False
 
     carried = ("descriptor", "address", "owners")
 
@@ -68,7 +70,10 @@ class TensorView(Carried):
         """The same memory as another type of the same size."""
         dtype = as_dtype(dtype)
         if dtype.itemsize != self.dtype.itemsize:
-            raise TileError(f"cannot view a {self!r} as {dtype}, of another size; view its tiles")
+            raise TileError(
+                f"cannot view a {self!r} as {dtype}, of another size; view its tiles, "
+                "or for LDS, use `make_lds_view(lengths, dtype, over=view)`"
+            )
         return replace(self, dtype=dtype)
 
     def transpose(self, *axes: Any) -> TensorView:

@@ -116,3 +116,38 @@ def test_an_assertion_quotes_values_and_names_a_tiles_element(limit, element):
     with ck.simulate("gfx1201"), pytest.raises(ck.TileError) as error:
         kernel[1](np.arange(8, dtype=np.float16).reshape(2, 4), limit)
     assert error.value.message.endswith(f"at element {element} is just past {limit}")
+
+
+def test_any_part_of_a_tile_can_be_printed(capsys):
+    @ck.tile_kernel
+    def kernel(x):
+        tile = ck.load_tile(
+            ck.make_tile_window(ck.make_naive_tensor_view(x), (2, 4), (0, 0), SMALL)
+        )
+        corner = tile[-1, 3]
+        for _ in range(x.shape[0] - 1):
+            print(tile[0, 1], f"{corner:.2f}")
+        print(tile[1, 1::2])
+
+    x = np.arange(8, dtype=np.float32).reshape(2, 4)
+    lines = printed(capsys, kernel, 1, x)
+    assert lines == ["block (0, 0, 0): 1.0 7.00", "block (0, 0, 0):", "[5.0 7.0]"]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x + 1,
+        lambda x: x > 1,
+        lambda x: x.item(),
+        lambda x: ck.block_tile_reduce(x, ck.add),
+    ],
+)
+def test_a_part_across_lanes_has_no_other_use(use):
+    @ck.tile_kernel
+    def kernel():
+        part = ck.full(SMALL, 1, ck.float32)[1, 2]
+        print(part, use(part))
+
+    with pytest.raises(ck.TileError, match=r"cuts across lanes: .* convert_tile"):
+        kernel.compile(target="gfx1201")

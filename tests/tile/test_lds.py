@@ -246,3 +246,54 @@ def test_a_loop_releases_only_its_own_views(one_target):
 
     with refused("was made outside the loop", kernel):
         ck.tile_kernel(kernel)[1](2)
+
+
+@ck.tile_kernel
+def through_two_views(x, y, *, barrier):
+    words = ck.make_lds_view(TILE, x.dtype)
+    octets = ck.make_lds_view((128, 64), y.dtype, over=words)
+    ck.store_tile(words, load(x, rows(TILE)))
+    if barrier:
+        ck.block_sync_lds()
+    store(y, ck.load_tile(octets, rows((64, 128), 2, y.dtype).permuted((1, 0))))
+
+
+def test_a_second_view_sees_the_same_bytes_and_the_same_races(one_target):
+    x, y = data(), np.zeros((128, 64), np.uint8)
+    through_two_views[1](x, y, barrier=True)
+    assert np.array_equal(y.ravel(), x.view(np.uint8).ravel())
+    assert (
+        through_two_views.compile(x, y, barrier=True, target="gfx942").staged.lds_bytes == x.nbytes
+    )
+    with pytest.raises(ck.TileError, match="race"):
+        through_two_views[1](x, y, barrier=False)
+
+
+def test_one_wave_needs_no_barrier_between_two_views(any_wave):
+    @ck.tile_kernel
+    def kernel(x, y):
+        lds = ck.make_lds_view((2, 16, 64), x.dtype)
+        halves = ck.make_lds_view((4, 16, 64), y.dtype, over=lds)
+        ck.store_tile(lds[1], load(x, rows((16, 64), 1)))
+        store(y, ck.load_tile(halves[3], rows((64, 16), 1, y.dtype).permuted((1, 0))))
+
+    x, y = data((16, 64)), np.zeros((16, 64), np.uint16)
+    kernel[1](x, y)
+    assert np.array_equal(y.ravel(), x[8:].view(np.uint16).ravel())
+
+
+@pytest.mark.parametrize(
+    ("over", "message"),
+    [
+        (lambda x, lds: lds, "needs 512 bytes, but the 2x32 view of float32 in LDS has 256"),
+        (lambda x, lds: lds[1], "must be a whole allocation"),
+        (lambda x, lds: ck.make_naive_tensor_view(x), "must be a view of LDS"),
+    ],
+)
+def test_a_second_view_must_fit_a_whole_allocation(over, message):
+    @ck.tile_kernel
+    def kernel(x):
+        _ = ck.make_lds_view((64,), ck.int64, over=over(x, ck.make_lds_view((2, 32), x.dtype)))
+
+    with pytest.raises(ck.TileError, match=message):
+        kernel.compile(data(), target="gfx942")
