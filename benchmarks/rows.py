@@ -9,15 +9,21 @@ from typing import Any
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 
-#: Rows of middling, short and great length, and rows that are not aligned.
 PROBLEMS = (
+    # Rows that stay in registers.
+    ((32768, 4096), "bfloat16"),
     ((32768, 4096), "float16"),
     ((32768, 4096), "float32"),
-    ((1048576, 128), "float16"),
+    ((1048576, 128), "bfloat16"),
     ((24576, 5120), "bfloat16"),
-    ((4096, 32768), "float16"),
-    ((1024, 131072), "float16"),
-    ((2048, 50257), "float16"),
+    ((4096, 32768), "bfloat16"),
+    # Long rows: many, and too few to fill the card.
+    ((1024, 131072), "bfloat16"),
+    ((32, 128256), "bfloat16"),
+    # Rows that are not aligned.
+    ((2048, 50257), "bfloat16"),
+    ((32768, 4099), "bfloat16"),
+    ((131072, 1001), "bfloat16"),
 )
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
+from cktile_jit.ops import normalise
 
 TOLERANCES = {ck.float16: 1e-3, ck.bfloat16: 8e-3, ck.float32: 3e-6, ck.float64: 1e-13}
 #: Too long for registers in any type.
@@ -26,6 +27,14 @@ def layernorm(x, weight, bias, eps=1e-5):
 
 OPS = {"softmax": (softmax, 0), "rmsnorm": (rmsnorm, 1), "layernorm": (layernorm, 2)}
 every_op = pytest.mark.parametrize("op", OPS)
+
+
+@pytest.fixture(params=["resident", "split", "walked"])
+def length(request, monkeypatch):
+    """One for each way through a row. It would take hundreds of long rows for none to be split."""
+    if request.param == "walked":
+        monkeypatch.setattr(normalise, "count_parts", lambda *_: 1)
+    return 9001 if request.param == "resident" else LONG
 
 
 def randn(*shape, dtype=np.float32):
@@ -72,6 +81,60 @@ def test_shapes_and_types(one_target, op, shape, dtype):
 
 def test_a_row_of_millions(one_target):
     check("layernorm", randn(2_000_003) + np.linspace(0, 9, 2_000_003, dtype=np.float32))
+    assert not ck.ops.layernorm(np.full(2_000_003, 54321.1, np.float32), None, None).any()
+
+
+def placed(array, offset, gap=0):
+    """A copy that starts `offset` elements into a buffer of NaNs, with a gap after each row."""
+    *leading, length = array.shape
+    buffer = np.full(offset + array.size // length * (length + gap), np.nan, array.dtype)
+    copy = buffer[offset:].reshape(*leading, -1)[..., :length]
+    copy[...] = array
+    return copy
+
+
+@pytest.mark.parametrize(
+    "dtype, weights",
+    [(ck.bfloat16, ck.bfloat16), (ck.float16, "f8"), (ck.float32, "f2"), (ck.float64, "f4")],
+    ids=str,
+)
+def test_every_array_has_an_alignment_of_its_own(any_wave, dtype, weights):
+    # From row to row, `x` and `out` move against each other and against the weights.
+    x = placed(randn(3, 3, 4093, dtype=dtype), 1, gap=1)
+    out = placed(np.zeros_like(x), 3, gap=2)
+    weight, bias = map(placed, randn(2, 4093, dtype=weights), (1, 6))
+    check("layernorm", x, weight, bias, out=out)
+    assert np.isfinite(out.base).sum() == x.size
+
+
+@pytest.mark.parametrize("length", [2049, 4095, 4096])
+def test_the_ends_of_an_unaligned_row(one_target, length):
+    x = placed(randn(64, length, dtype=np.float16), 1, gap=1 - length % 2)
+    out = placed(np.full_like(x, np.nan), 1, gap=1 - length % 2)
+    check("rmsnorm", x[::-1], randn(2 * length)[::2], out=out)
+    assert np.isfinite(out.base).sum() == x.size
+
+
+@every_op
+def test_unaligned_rows_take_wide_accesses(op, length):
+    x = np.empty((2, length), ck.bfloat16)
+    with ck.dry_run("gfx942") as run:
+        getattr(ck.ops, op)(x, *vectors(op, x))
+    assert not any(launch.kernel.report().fallbacks for launch in run.launches)
+    assert "buffer_store_dwordx4" in run.launches[-1].kernel.asm
+
+
+@every_op
+@pytest.mark.parametrize("target", ["gfx1201", "sm_90"], indirect=True)
+def test_long_rows_on_other_waves(target, op, length):
+    check(op, randn(2, length, dtype=ck.bfloat16))
+
+
+@pytest.mark.parametrize("rows, parts", [(1, 128), (32, 32), (1000, 1)])
+def test_only_a_few_long_rows_are_split(rows, parts):
+    with ck.dry_run("gfx942") as run:
+        ck.ops.softmax(np.empty((rows, 1 << 20), np.float16))
+    assert [launch.grid[:2] for launch in run.launches] == [(rows, parts)] * min(parts, 2)
 
 
 @every_op
@@ -84,28 +147,24 @@ def test_any_strides(any_wave, op):
 
 
 @every_op
-@pytest.mark.parametrize("shape", [(3, 9000), (2, LONG)])
-def test_in_place(one_target, op, shape):
-    x = randn(*shape)
+def test_in_place(one_target, op, length):
+    x = randn(3, length)
     assert check(op, x, out=x) is x
 
 
 @every_op
-@pytest.mark.parametrize("length", [9000, LONG])
 def test_infinities_and_nans(one_target, op, length):
     x = randn(6, length)
     x[0, :-5], x[1], x[2, 7], x[3, -1], x[4, 0] = -np.inf, -np.inf, np.inf, np.nan, -np.inf
     assert np.isfinite(check(op, x)[5]).all()
 
 
-@pytest.mark.parametrize("length", [9000, LONG])
 def test_a_large_offset_cancels_no_digits(one_target, length):
     x = randn(3, length)
     check("softmax", x + np.float32([[-1e4], [1e4], [np.finfo("f4").min]]))
     check("layernorm", x + np.float32([[-1e4], [1e4], [1e7]]))
 
 
-@pytest.mark.parametrize("length", [768, LONG])
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_a_constant_row_gives_the_bias(one_target, dtype, length):
     largest = float(ml_dtypes.finfo(dtype).max)
@@ -115,11 +174,12 @@ def test_a_constant_row_gives_the_bias(one_target, dtype, length):
 
 
 @pytest.mark.parametrize("op", ["rmsnorm", "layernorm"])
-@pytest.mark.parametrize("length, dtype", [(77, ck.bfloat16), (LONG, ck.float32)], ids=str)
-def test_squares_do_not_overflow(one_target, op, length, dtype):
+def test_squares_do_not_overflow(one_target, op, length):
     x = randn(5, length) * np.float32([[1e17], [1e20], [6e37], [1], [1]])
     x[3, length // 2], x[4, 0] = 1e30, 1e6
-    for row in x.astype(dtype):
+    for row in x:
+        check(op, row[None])
+    for row in x[:, :77].astype(ck.bfloat16):
         check(op, row[None])
 
 

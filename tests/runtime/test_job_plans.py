@@ -59,6 +59,11 @@ CALLS = {
         lambda n, x, b: layernorm(x, 1, b, n),
         lambda n: [(n, 64), (64,)],
     ),
+    "split rmsnorm": (
+        lambda n, x, w: ck.ops.rmsnorm(x, w),
+        lambda n, x, w: rmsnorm(x, w, 1e-6),
+        lambda n: [(1 + n, 33_001 + 2000 * n), (33_001 + 2000 * n,)],
+    ),
     "transpose": (lambda n, x: ck.ops.transpose(x), lambda n, x: x.T, lambda n: [(20 * n, 8 * n)]),
     "matmul": (
         lambda n, a, b, c: ck.ops.matmul(a, b, bias=c, block=(16, 64, 32)),

@@ -1,0 +1,1 @@
+"""The kernels of softmax and the norms, which summarise each row and then scale it."""
