@@ -7,8 +7,8 @@ from typing import Any
 
 from cktile_jit.dtypes import bool_
 from cktile_jit.emit.control import is_conditional
-from cktile_jit.emit.hooks import hand_over, require
 from cktile_jit.emit.operators import FORMAT_MARK, Operand
+from cktile_jit.emit.simulator_calls import hand_over, require
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, constant
 from cktile_jit.errors import TileError, transparent

@@ -9,8 +9,8 @@ import numpy as np
 
 from cktile_jit.dtypes import DType, float32, is_float, is_integer, is_signed, uint64, value_range
 from cktile_jit.emit.facts import Facts
-from cktile_jit.emit.hooks import require
 from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
+from cktile_jit.emit.simulator_calls import require
 from cktile_jit.emit.trace import current_trace, is_staging
 from cktile_jit.emit.unwrapped import POLYNOMIAL, unwrapped, where_outgrown
 from cktile_jit.errors import TileError

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,16 +30,19 @@ from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest, result_facts
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
-COMPARISONS = _names("equal not_equal less less_equal greater greater_equal")
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
 PREDICATES = frozenset(name for name, operation in OPERATIONS.items() if operation.tests)
 _NEED_FLOATS = frozenset(name for name, operation in OPERATIONS.items() if operation.kinds == "f")
-_LOGICAL = _names("bitwise_and bitwise_or bitwise_xor invert where minimum maximum") | COMPARISONS
-_SHIFTS = _names("left_shift right_shift")
+_LOGICAL = COMPARISONS | {
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "invert",
+    "where",
+    "minimum",
+    "maximum",
+}
+_SHIFTS = ("left_shift", "right_shift")
 
 
 class Kind(NamedTuple):
@@ -161,3 +164,40 @@ def _is_exact(operation: str, operands: tuple[Known, ...], kind: Kind) -> bool:
     return gives_way(kind.dtype) and any(
         x.run_time and x.kind.weak and is_integer(x.kind.dtype) for x in numbers
     )
+
+
+Number: TypeAlias = tuple[Kind, Facts]
+
+
+def meet(
+    ours: Number, theirs: Number, *, widens: bool, may_outgrow: bool, keeps_width: bool = False
+) -> Number | None:
+    """Of a phi. A weak number takes the type that it meets, unless that would cut or wrap it."""
+    (a, _), (b, _) = ours, theirs
+    (weak, weak_facts), (strong, _) = (ours, theirs) if a.weak else (theirs, ours)
+    if a.weak and b.weak:
+        kind = promote("where", (a, b))
+    elif not weak.weak:
+        if a != b:
+            return None
+        kind = a
+    elif category(weak.dtype) <= category(strong.dtype):
+        both_integers = is_integer(weak.dtype) and is_integer(strong.dtype)
+        outgrows = both_integers and gives_way(strong.dtype) and not weak_facts.fits(strong.dtype)
+        kind = Kind(int64, True) if outgrows and may_outgrow else strong
+    elif category(strong.dtype) == 0:
+        kind = weak
+    else:
+        return None
+    if is_float(kind.dtype):
+        return kind, Facts()
+    is_pythons = kind.weak and kind.dtype in (int32, int64) and not keeps_width
+    old, new = (
+        _as(facts, own.dtype, int64 if is_pythons else kind.dtype) for own, facts in (ours, theirs)
+    )
+    facts = old.widened(new) if widens else old.union(new)
+    return Kind(narrowest(facts), True) if is_pythons else kind, facts
+
+
+def _as(facts: Facts, old: DType, new: DType) -> Facts:
+    return facts if old == new else facts.in_type(old).in_type(new)

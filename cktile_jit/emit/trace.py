@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import DType
-from cktile_jit.emit.facts import Facts, bounds_implied
 from cktile_jit.emit.lowering import lower_typed
+from cktile_jit.emit.paths import Paths
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.errors import Location, TileError, user_locations
 from cktile_jit.module import Fallback, LdsAllocation, Site
@@ -140,10 +139,6 @@ class Trace:
         #: an earlier block are together again, each with that one.
         self.partings: set[ir.Instruction] = set()
         self.reunions: dict[ir.Block, ir.Block] = {}
-        #: Comparisons of integers: the operation, and each side's value and type with its facts.
-        self.comparisons: dict[ir.Value, tuple[Any, ...]] = {}
-        #: The bounds that an integer has from a block onwards.
-        self._tested: dict[tuple[ir.Value, DType], list[tuple[ir.Block, Facts]]] = {}
         #: The instruction that gives `wave_id`, on targets where it hides the number's range.
         self.wave_id: ir.Instruction | None = None
         #: The conditions that `unlikely` was given.
@@ -153,19 +148,17 @@ class Trace:
         self.builder = ir.IRBuilder(function.append_basic_block("entry"))
         self._scope = _debug_scope(function)
         self._site_is_pinned = False
-        # Each block's own bit, and the bits of the blocks that dominate it.
-        self._dominance: dict[ir.Block, tuple[int, int]] = {self.builder.block: (1, 1)}
+        self.paths = Paths(self.builder)
         self._at_entry: dict[Callable[[], Any], Any] = {}
         self._continue_in("body")
 
     def call(self, function: Any, types: Sequence[Any], operands: Sequence[Any]) -> tuple[Any, Any]:
-        """Have Numba type and lower one call. Gives the result's type and value."""
+        """Emit one call of an intrinsic or a Numba function. Gives the result's type and value."""
         self.count_operation()
         self.locate()
         before = self.builder.block
         result = lower_typed(self.target, self.builder, function, tuple(types), operands)
-        # Blocks that a call adds for itself are one block as far as staging can tell.
-        self._dominance.setdefault(self.builder.block, self._dominance[before])
+        self.paths.continue_from(before)
         return result
 
     def count_operation(self, count: int = 1) -> None:
@@ -221,10 +214,7 @@ class Trace:
     def new_block(self, name: str, predecessors: Sequence[ir.Block]) -> ir.Block:
         """A block that control first reaches from `predecessors`."""
         block = self.function.append_basic_block(name)
-        own, dominators = 1 << len(self._dominance), -1
-        for predecessor in predecessors:
-            dominators &= self._dominance[predecessor][1]
-        self._dominance[block] = own, dominators | own
+        self.paths.add(block, predecessors)
         return block
 
     def _continue_in(self, name: str) -> ir.Block:
@@ -247,39 +237,9 @@ class Trace:
                 builder.position_at_end(here)
         return self._at_entry[make]
 
-    def has_passed(self, block: ir.Block) -> bool:
-        """Whether every path to here goes through `block`."""
-        return bool(self._dominance[block][0] & self._dominance[self.builder.block][1])
-
-    def learn(self, condition: ir.Value, outcome: bool) -> None:
-        """The present block is reached only if `condition` came out so."""
-        if comparison := self.comparisons.get(condition):
-            operation, (a, a_facts), (b, b_facts) = comparison
-            bounds = bounds_implied(operation, outcome, a_facts, b_facts)
-            for value, facts in zip((a, b), bounds, strict=True):
-                if isinstance(value[0], ir.Instruction | ir.Argument):
-                    self._tested.setdefault(value, []).append((self.builder.block, facts))
-
-    def refined(self, value: ir.Value, dtype: DType, facts: Facts) -> Facts:
-        """`facts`, with what `learn` was told of the value on the way here."""
-        if not isinstance(value, ir.Constant):  # Those are slow to hash.
-            # A value may be tested in each of many copies of a body; the last tests are the best.
-            for block, (low, high, _) in self._tested.get((value, dtype), [])[-4:]:
-                tighter = facts.in_type(dtype).within(low, high)
-                if self.has_passed(block) and tighter.low <= tighter.high:
-                    facts = tighter
-        return facts
-
-    def is_visible(self, value: ir.Value) -> bool:
-        if not isinstance(value, ir.Instruction):
-            return not isinstance(value, ir.Argument) or value.parent is self.function
-        if value.parent in self._dominance:
-            return self.has_passed(value.parent)
-        return value.parent.parent is self.function  # A block inside a call, or another kernel's.
-
     def check_visible(self, value: ir.Value) -> None:
         """Refuse a value that reached here by a way that staging could not follow."""
-        if not self.is_visible(value):
+        if not self.paths.is_visible(value):
             raise TileError(
                 "this run-time value was made in another kernel, or in a branch or loop that has "
                 "ended; carry it out in a variable, or in an item of a list, dict or dataclass, "

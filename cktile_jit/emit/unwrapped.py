@@ -12,8 +12,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from cktile_jit.dtypes import is_integer
-from cktile_jit.emit.hooks import require
 from cktile_jit.emit.promotion import gives_way
+from cktile_jit.emit.simulator_calls import require
 
 POLYNOMIAL = frozenset({"add", "subtract", "multiply", "left_shift"})
 #: An expression with more run-time factors, or a larger constant, is a hash or a running sum.

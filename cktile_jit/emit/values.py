@@ -134,7 +134,7 @@ class Scalar(Operand, Value):
 
     def _facts_here(self) -> Facts:
         """Its facts, with what the branches that lead here have tested."""
-        return current_trace().refined(self._ir, self.dtype, self.facts)
+        return current_trace().paths.refined(self._ir, self.dtype, self.facts)
 
     def _elements(self) -> tuple[Scalar]:
         return (self,)
@@ -219,7 +219,7 @@ def _note_comparison(
         ((getattr(x, "_ir", None), each.kind.dtype), each.facts.in_type(each.kind.dtype))
         for x, each in zip(operands, known, strict=True)
     ]
-    current_trace().comparisons[result._ir] = operation, *sides
+    current_trace().paths.comparisons[result._ir] = operation, *sides
 
 
 def residue_of(index: Any) -> Residue:
@@ -265,7 +265,8 @@ def describe(value: Any) -> str:
     if isinstance(value, Value | Operand) or hasattr(type(value), "carried"):
         return f"a {value!r}"
     text = repr(value)
-    return f"the {type(value).__name__} {text}" if len(text) < 60 else f"a {type(value).__name__}"
+    is_telling = len(text) < 60 and " object at 0x" not in text
+    return f"the {type(value).__name__} {text}" if is_telling else f"a {type(value).__name__}"
 
 
 def truth(value: Any) -> Any:

@@ -1,7 +1,8 @@
 """The front end: what a rewritten function calls as it runs, and Python's state.
 
-functions, helpers             a `@tile_function`, and the hooks that its code is given
+functions, hooks               a `@tile_function`, and the hooks that its code is given
 branches, cases, loops, labels control flow: it folds, or emits blocks
+attempts, lessons              what a run-time loop carries
 snapshots, shapes, joins       Python's state -> phis
 calls, builtins, ranges        what may be called, and with run-time values
 unknowns, dropped              what Python would get wrong in silence

@@ -38,7 +38,7 @@ def branch(condition: Any, then: Block | None, otherwise: Block | None = None) -
         for outcome, block, arm in zip((True, False), blocks, (then, otherwise), strict=True):
             entry.restore()
             trace.builder.position_at_end(block)
-            trace.learn(condition.ir, outcome)
+            trace.paths.learn(condition.ir, outcome)
             with suppress(Unreachable):
                 label.add_edge(arm() if arm else None)
     return join_edges(label)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 from cktile_jit.emit.trace import is_staging
 from cktile_jit.errors import TileError
-from cktile_jit.frontend import helpers
+from cktile_jit.frontend import hooks
 from cktile_jit.syntax.recompile import origin_of, staged
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,7 +48,7 @@ class TileFunction:
         function = self.__wrapped__
         if function.__code__ is not self._code:  # As IPython's `%autoreload` leaves it.
             self._code, self._origin = function.__code__, origin_of(function)
-        return staged(function, self._origin, helpers)
+        return staged(function, self._origin, hooks)
 
 
 def tile_function(function: Function) -> Function:

@@ -1,37 +1,26 @@
-"""`for` and `while`: unrolled while they are known, and otherwise real loops.
-
-What a loop carries is found by trying. Its body is staged on the values from before it; whatever
-that changes becomes a phi, the attempt is discarded, and the body is staged again. So items of
-containers are carried like variables, and a window that moves by 64 is known to stay aligned.
-"""
+"""`for` and `while`: unrolled while they are known, and otherwise real loops."""
 
 from __future__ import annotations
 
-import dis
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sized
 from functools import partial
-from types import CellType, CodeType
-from typing import Any, NoReturn
+from types import CellType
+from typing import Any
 
-from cktile_jit.emit.control import connect, control_uniformity
-from cktile_jit.emit.promotion import is_number
-from cktile_jit.emit.rehearsal import rehearsal
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import uniformity
 from cktile_jit.emit.values import Scalar, as_python_int, truth
+from cktile_jit.frontend.attempts import repeat
 from cktile_jit.frontend.branches import Block, branch
-from cktile_jit.frontend.joins import StateShape
 from cktile_jit.frontend.labels import (
     Label,
-    Unreachable,
-    inside,
     jump,
     open_labels,
     run_labelled,
     waiting_jumps,
 )
-from cktile_jit.frontend.lessons import Lesson, lesson_for
+from cktile_jit.frontend.lessons import lesson_for
 from cktile_jit.frontend.ranges import (
     Range,
     as_counters,
@@ -40,7 +29,6 @@ from cktile_jit.frontend.ranges import (
     has_any,
     has_more,
 )
-from cktile_jit.frontend.shapes import Arrival
 from cktile_jit.frontend.snapshots import Snapshot
 from cktile_jit.frontend.unknowns import spend, used
 from cktile_jit.heap.reach import Reach, Root, roots_of
@@ -114,7 +102,7 @@ def while_(test: Block | None, body: Block, orelse: Block | None, jumps: Collect
                 unroll()
         if lesson.repeats_at_once:
             _done_unless(test() if test else True)
-        _repeat(once, Snapshot(roots_of(test, body)), body, lesson)
+        repeat(once, Snapshot(roots_of(test, body)), body, lesson)
 
     _loop(run, body, orelse, test)
 
@@ -179,7 +167,7 @@ def _count(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
         counter.cell_contents = following.but(**known)
 
     entry = Snapshot([("the loop's index", counter), *roots_of(body)])
-    _repeat(once, entry, body, lesson_for(body.__code__), {id(counter): start.but(**known)})
+    repeat(once, entry, body, lesson_for(body.__code__), [(counter, start.but(**known))])
 
 
 def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) -> None:
@@ -203,88 +191,3 @@ def _count_in_groups(indices: Range, body: Any, iterate: Callable[[Any], None]) 
     whole_groups = Label("done", Snapshot(roots_of(body)))
     run_labelled(whole_groups, lambda: _count(Range(0, groups), body, group))
     _count(Range(0, rest), body, lambda place: iterate_at(place + groups * size))
-
-
-def _repeat(
-    once: Block, entry: Snapshot, body: Any, lesson: Lesson, seeds: dict[int, Any] | None = None
-) -> NoReturn:
-    """Stage `once` as a loop that only jumps leave. `seeds` are variables known to be carried."""
-    trace = current_trace()
-    label = Label("loop", entry, run_time=True, uniform=min(control_uniformity(), lesson.uniform))
-
-    def first_state() -> StateShape:
-        state = StateShape(entry, entry.records)
-        for identity, example in (seeds or {}).items():
-            state.carry(entry.records[identity].holder, example)
-        return state
-
-    builder, state = trace.builder, first_state()
-    is_taught = lesson.state is not None and state.grow_like(lesson.state)
-    roll_back, has_failed, has_tightened = trace.checkpoint(), False, False
-    for attempt in itertools.count():
-        initial = state.feed(entry)
-        before = builder.block
-        header = trace.new_block("loop", [before])
-        builder.branch(header)
-        builder.position_at_end(header)
-        phis = state.build()
-        connect(phis, initial, before)
-        state.guard_aliases()
-        try:
-            # A first attempt nearly always finds something to carry.
-            is_first = attempt == 0 and not is_taught
-            with inside(label), lesson.attempt(), rehearsal(is_first) as rehearsed:
-                once()
-                label.add_edge()
-        except Unreachable:
-            grew = False
-        except (ArithmeticError, ValueError):
-            # `total / count` may fail on the first values, under a run-time test that avoids them.
-            if has_failed:
-                raise
-            for variable, number in _assigned_numbers(body, entry):
-                state.carry(variable, number)
-            has_failed = grew = True
-        else:
-            back = label.edges.pop()
-            arrival = Arrival(back.snapshot, state.shared, back.uniform, round_a_loop=True)
-            state.notice(back.snapshot)
-            grew = state.absorb(arrival._replace(widens=True))
-            if not grew and not has_tightened and state.wide_integers():
-                # `(stage + 1) % 3` seemed to grow without end, but now shows its bounds.
-                tighter, has_tightened = first_state(), True
-                tighter.notice(back.snapshot)
-                tighter.absorb(arrival)
-                if grew := tighter.wide_integers() < state.wide_integers():
-                    state = tighter
-            # Lanes that leave early are missing from the start of the next iteration too.
-            grew, label.uniform = grew or back.uniform != label.uniform, back.uniform
-            if not grew:
-                connect(phis, state.feed(back.snapshot), builder.block)
-                trace.locate()  # Messages name a loop by its back edge.
-                builder.branch(header)
-        if not grew and not rehearsed:
-            break
-        roll_back()
-        entry.restore()
-    lesson.state, lesson.uniform = state, label.uniform
-    raise Unreachable
-
-
-def _assigned_numbers(body: Any, entry: Snapshot) -> list[tuple[CellType, Any]]:
-    """The variables that held JIT-time numbers at `entry` and that `body` has an assignment to."""
-    names = set(_assigned_names(body.__code__))
-    return [
-        (variable, value)
-        for name, variable in roots_of(body)
-        if name in names
-        for value in entry.contents(variable).values()
-        if is_number(value)
-    ]
-
-
-def _assigned_names(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname == "STORE_DEREF")
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _assigned_names(constant)

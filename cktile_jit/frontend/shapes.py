@@ -11,15 +11,15 @@ import copy
 import dataclasses
 from collections.abc import Container, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from cktile_jit.dtypes import DType, bit_width, int32, int64, is_float, is_integer, uint32
+from cktile_jit.dtypes import DType, bit_width, int64, uint32
 from cktile_jit.emit.carried import Alternatives, Carried
-from cktile_jit.emit.facts import UNKNOWN, Facts, narrowest
+from cktile_jit.emit.facts import UNKNOWN, Facts
 from cktile_jit.emit.operators import Operand, require_that_it_fits
-from cktile_jit.emit.promotion import Kind, category, gives_way, is_number, promote
+from cktile_jit.emit.promotion import Kind, Number, category, is_number, meet
 from cktile_jit.emit.registers import Groups, Registers, bitcast, cast_registers
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
@@ -162,7 +162,13 @@ class _ScalarPhi(Shape):
                     value, arrival._replace(round_a_loop=False)
                 )
             raise Mismatch(self.example, value)
-        met = _meet((self.kind, self.facts), _known(value, arrival), arrival, may_outgrow=True)
+        met = meet(
+            (self.kind, self.facts),
+            _known(value, arrival),
+            widens=arrival.widens,
+            may_outgrow=True,
+            keeps_width=arrival.in_tile_layer,
+        )
         if met is None:
             raise Mismatch(self.example, value, "convert one of them with `astype`")
         uniform = min(self.uniform, _uniform(value), arrival.uniform)
@@ -186,45 +192,10 @@ class _ScalarPhi(Shape):
         return self.unify(fresh.example, arrival) if _is_scalar(fresh.example) else fresh
 
 
-Number: TypeAlias = tuple[Kind, Facts]
-
-
 def _known(value: Any, arrival: Arrival) -> Number:
     if isinstance(value, Registers):
         return Kind(value.dtype, value.weak), value.facts
     return known_of(value)[:2] if arrival.round_a_loop else (kind_of(value), facts_of(value))
-
-
-def _meet(ours: Number, theirs: Number, arrival: Arrival, *, may_outgrow: bool) -> Number | None:
-    """A weak number takes the type that it meets, unless that would cut or wrap it."""
-    (a, _), (b, _) = ours, theirs
-    (weak, weak_facts), (strong, _) = (ours, theirs) if a.weak else (theirs, ours)
-    if a.weak and b.weak:
-        kind = promote("where", (a, b))
-    elif not weak.weak:
-        if a != b:
-            return None
-        kind = a
-    elif category(weak.dtype) <= category(strong.dtype):
-        both_integers = is_integer(weak.dtype) and is_integer(strong.dtype)
-        outgrows = both_integers and gives_way(strong.dtype) and not weak_facts.fits(strong.dtype)
-        kind = Kind(int64, True) if outgrows and may_outgrow else strong
-    elif category(strong.dtype) == 0:
-        kind = weak
-    else:
-        return None
-    if is_float(kind.dtype):
-        return kind, Facts()
-    is_pythons = kind.weak and kind.dtype in (int32, int64) and not arrival.in_tile_layer
-    old, new = (
-        _as(facts, own.dtype, int64 if is_pythons else kind.dtype) for own, facts in (ours, theirs)
-    )
-    facts = old.widened(new) if arrival.widens else old.union(new)
-    return Kind(narrowest(facts), True) if is_pythons else kind, facts
-
-
-def _as(facts: Facts, old: DType, new: DType) -> Facts:
-    return facts if old == new else facts.in_type(old).in_type(new)
 
 
 @dataclass(frozen=True, eq=False)
@@ -246,8 +217,7 @@ class _RegistersPhi(Shape):
 
     def covering(self, kind: Kind, facts: Facts, arrival: Arrival) -> Shape:
         # A tile that grew to 64 bits would take twice the registers, so the simulator checks it.
-        own = arrival._replace(in_tile_layer=False)
-        met = _meet((self.kind, self.facts), (kind, facts), own, may_outgrow=False)
+        met = meet((self.kind, self.facts), (kind, facts), widens=arrival.widens, may_outgrow=False)
         if met is None or category(met[0].dtype) != category(self.kind.dtype):
             raise Mismatch(self.example, kind.dtype)
         kind, facts = met if met[0].weak else (met[0], UNKNOWN)

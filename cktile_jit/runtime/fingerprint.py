@@ -139,7 +139,7 @@ class Fingerprint:
             return _token(Identity(value), self._key(value.__wrapped__))
         if sort is Sort.DATA:
             self._watch_summary(state_of, value)
-        elif sort is Sort.HOLDER and package_of(kind) != OURS:
+        elif (sort is Sort.HOLDER or is_dataclass(value)) and package_of(kind) != OURS:
             parts = _parts(value)
             self.watches.summaries.append((partial(_part_ids, value, parts), _part_ids(value)))
         return _token(self._key(kind), bits_of(value), self._keys(_parts(value)))

@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.arguments import is_power_of_two
 from cktile_jit.layout.transforms import Freeze, Merge
-from cktile_jit.tile.index import Index, emit_weak, near
+from cktile_jit.tile.index import Index, emit_weak
+from cktile_jit.tile.narrowing import parameter
 
 #: For each merge, the digits at the origin; or none, if dividing is only a shift.
 Anchors: TypeAlias = tuple[tuple[Any, ...], ...]
@@ -51,7 +52,7 @@ class Locator:
 
     def lift(self, value: Any) -> Index:
         if id(value) not in self._lifted:
-            self._lifted[id(value)] = value, near(value)
+            self._lifted[id(value)] = value, parameter(value)
         return self._lifted[id(value)][1]
 
     def _split(self, merge: int, upper: Index, lengths: Sequence[Index]) -> tuple[Index, ...]:

@@ -19,7 +19,7 @@ from cktile_jit.emit.operators import apply
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.emit.unwrapped import as_index
-from cktile_jit.emit.values import Scalar, as_python_int, as_scalar, clamped, describe
+from cktile_jit.emit.values import Scalar, as_python_int, as_scalar, describe
 from cktile_jit.errors import TileError
 
 Result = TypeVar("Result")
@@ -302,7 +302,7 @@ def emit(index: Index, *, wide: bool = False) -> Any:
     if not index.terms:
         return index.constant
     wide = wide or index.is_wide or current_trace().index_dtype == int64
-    return _shared(_sum, Index(0, index.terms), wide) + index.constant
+    return once(_sum, Index(0, index.terms), wide) + index.constant
 
 
 def emit_typed(index: Index, *, wide: bool = False) -> Scalar:
@@ -320,19 +320,11 @@ def typed(value: Any) -> Scalar:
     return scalar.but(weak=False) if scalar.weak else scalar
 
 
-def near(value: Any) -> Index:
-    """A parameter of a view. Among arrays under 2 GiB, what lies past 32 bits is outside anyway."""
-    is_wide = isinstance(value, Scalar) and value.weak and value.dtype == int64
-    if is_wide and current_trace().index_dtype == int32:
-        return Index.of(_shared(lambda *_: clamped(value, _NARROW - 1), value._ir, near))
-    return Index.of(value)
-
-
-def _shared(make: Callable[..., Scalar], *key: Any) -> Scalar:
+def once(make: Callable[..., Scalar], *key: Any) -> Scalar:
     """Each sum and term is emitted once, unless that was on another path."""
     trace = current_trace()
     value: Scalar | None = trace.findings.emitted.get(key)
-    if value is None or not trace.is_visible(value._ir):
+    if value is None or not trace.paths.is_visible(value._ir):
         value = trace.findings.emitted[key] = make(*key)
     return value
 
@@ -347,7 +339,7 @@ def _sum(index: Index, wide: bool) -> Any:
     if term.operation == "value":
         value = term.operands[0]
     else:
-        value = _shared(_compute, term, wide and term.operation == "multiply")
+        value = once(_compute, term, wide and term.operation == "multiply")
     return (value.astype(int64) if wide else typed(value)) * factor
 
 

@@ -113,7 +113,9 @@ def _taken(*, for_scratch: bool) -> Iterator[LdsAllocation]:
     for number, lds in enumerate(trace.findings.allocations):
         released_in = trace.findings.released.get(number)
         # The user's barriers know nothing of scratch, so only scratch may take its place.
-        if not (released_in and trace.has_passed(released_in)) or (lds.scratch and not for_scratch):
+        if not (released_in and trace.paths.has_passed(released_in)) or (
+            lds.scratch and not for_scratch
+        ):
             yield lds
 
 

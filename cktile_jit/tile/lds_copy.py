@@ -25,9 +25,9 @@ from cktile_jit.layout.arguments import as_int, is_power_of_two
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.addressing import Addressing, BufferAddressing
 from cktile_jit.tile.index import Index
+from cktile_jit.tile.narrowing import indexing
 from cktile_jit.tile.ordering import copying
 from cktile_jit.tile.plan import Access, Planner, Run, TooWide, acts_as_one, runs_along
-from cktile_jit.tile.reach import indexing
 from cktile_jit.tile.threads import get_warp_size, wave_id
 from cktile_jit.tile.transfer import distribution_for, load_tile, store_tile
 from cktile_jit.tile.view import TileWindow, as_window

@@ -17,7 +17,7 @@ from cktile_jit.intrinsics import sync
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.transforms import Freeze, PassThrough
-from cktile_jit.tile.reach import indexing
+from cktile_jit.tile.narrowing import indexing
 from cktile_jit.tile.view import TensorView
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")

@@ -16,7 +16,7 @@ from cktile_jit.layout import Distribution
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.coordinate import Bound, Locator
 from cktile_jit.tile.index import Index
-from cktile_jit.tile.reach import narrowed
+from cktile_jit.tile.narrowing import narrowed
 from cktile_jit.tile.tensor import registers_as
 from cktile_jit.tile.threads import coordinates_of, get_warp_size, thread_number
 from cktile_jit.tile.view import TensorView, TileWindow

@@ -31,7 +31,7 @@ from cktile_jit.layout import (
 from cktile_jit.layout.arguments import as_axes, as_int, as_ints, as_tuple
 from cktile_jit.layout.transforms import Freeze, PassThrough, is_static
 from cktile_jit.tile.coordinate import Anchors, move_anchors
-from cktile_jit.tile.reach import advanced, indexing, shortened
+from cktile_jit.tile.narrowing import advanced, indexing, shortened
 from cktile_jit.tile.slicing import read_subscript
 from cktile_jit.tile.tensor import DistributedTensor
 

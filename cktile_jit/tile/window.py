@@ -13,7 +13,7 @@ from cktile_jit.errors import TileError
 from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_axis, as_ints, as_tuple
 from cktile_jit.tile.coordinate import move_anchors
-from cktile_jit.tile.reach import indexing, narrowed, require_within_reach
+from cktile_jit.tile.narrowing import indexing, narrowed, require_within_reach
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
 from cktile_jit.tile.threads import claim
 from cktile_jit.tile.view import TensorView, TileWindow, as_coordinates, as_view, as_window, moved

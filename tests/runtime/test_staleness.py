@@ -114,6 +114,11 @@ def an_attribute_of_a_function(patch):
     return (lambda f=scaled: f.size), lambda: setattr(scaled, "size", 2)
 
 
+def a_frozen_dataclass_that_is_forced(patch):
+    config = dataclasses.make_dataclass("Config", ["size"], frozen=True)(1)
+    return (lambda: config.size), lambda: object.__setattr__(config, "size", 2)
+
+
 def a_memory_view(patch):
     view = memoryview(bytearray([1]))
     return (lambda: view[0]), lambda: view.__setitem__(0, 2)
@@ -231,6 +236,7 @@ def a_deep_nest(patch):
         a_large_table,
         a_large_table_behind_a_length,
         an_attribute_of_a_function,
+        a_frozen_dataclass_that_is_forced,
         a_memory_view,
         a_bound_method_of_a_dict,
         a_foreign_object,

@@ -15,7 +15,7 @@ from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import FAR, Scalar, as_python_int, clamped, facts_of, kind_of
 from cktile_jit.layout.descriptor import Stage
 from cktile_jit.layout.transforms import Embed, Unmerge, dot, product
-from cktile_jit.tile.index import typed
+from cktile_jit.tile.index import Index, once, typed
 
 _LONGEST_AXIS = 1 << 30
 _REMEDY = "give the view a length of type int64, which makes its coordinates 64-bit"
@@ -92,3 +92,11 @@ def _short(span: Any) -> Any:
         return span
     assertion(span < 1 << 31, lambda: f"a view spans {span} elements, which is too many; {_REMEDY}")
     return clamped(span, (1 << 31) - 1)
+
+
+def parameter(value: Any) -> Index:
+    """A parameter of a view. Among arrays under 2 GiB, what lies past 32 bits is outside anyway."""
+    is_wide = isinstance(value, Scalar) and value.weak and value.dtype == int64
+    if is_wide and current_trace().index_dtype == int32:
+        return Index.of(once(lambda *_: clamped(value, (1 << 31) - 1), value._ir, parameter))
+    return Index.of(value)
