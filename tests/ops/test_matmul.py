@@ -104,7 +104,7 @@ def test_shapes_are_numpys(one_target, a, b):
 @pytest.mark.parametrize("target", ["sm_90"], indirect=True)
 def test_an_odd_number_of_waves_along_n(target):
     a, b = whole(16, 16, dtype=ck.float32), whole(16, 16, dtype=ck.float32)
-    assert_product(a, b, block=(48, 192, 8), waves=6)
+    assert_product(a, b, block=(96, 192, 8), waves=6)
 
 
 def test_every_tile_of_many_is_computed(one_target):
