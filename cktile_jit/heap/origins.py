@@ -33,6 +33,11 @@ def has_fixed_code(thing: Any) -> bool:
     return is_fixed(thing) or is_third_party(thing)
 
 
+def is_ready_made(module: Any) -> bool:
+    """Whether a module of this name is staged as a user's is, but keeps state only in instances."""
+    return str(module).startswith(("cktile_jit.ops", "cktile_jit.pipelines"))
+
+
 def is_third_party(thing: Any) -> bool:
     """Installed, and with no use for us. Its globals may reach a whole program, as pytest's do."""
     return not is_fixed(thing) and _is_third_party(package_of(thing), len(sys.modules))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from cktile_jit.errors import is_library_module
 from cktile_jit.heap.mentions import REFLECTION, mentions
-from cktile_jit.heap.origins import is_third_party, module_of
+from cktile_jit.heap.origins import is_ready_made, is_third_party, module_of
 from cktile_jit.heap.sorts import (
     Contents,
     Slot,
@@ -57,6 +57,10 @@ def _is_kernel_code(thing: Any) -> bool:
     return not is_library_module(module_of(thing)) and not is_third_party(thing)
 
 
+def _is_users(thing: Any) -> bool:
+    return _is_kernel_code(thing) and not is_ready_made(module_of(thing))
+
+
 def identity(holder: Any) -> Hashable:
     return (id(holder.owner), holder.name) if type(holder) is Slot else id(holder)
 
@@ -97,7 +101,9 @@ class Reach:
         elif (sort := sort_of(value)) is Sort.FUNCTION:
             self._visit_function(name, value)
         elif sort is Sort.NAMESPACE:
-            if isinstance(value, type):  # An instance's class has that behind it.
+            if isinstance(value, type) and not is_ready_made(
+                module_of(value)
+            ):  # An instance's class has that behind it.
                 self._pending += [(name, vars(base).get("__init__")) for base in value.__mro__]
             self._open(name, value)
         elif sort is not Sort.ATOM and (not is_ours(value) or is_decorator(value)):
@@ -117,13 +123,15 @@ class Reach:
 
     def _open(self, name: str, namespace: Any) -> None:
         if id(namespace) not in self._namespaces and sort_of(namespace) is Sort.NAMESPACE:
+            if is_ready_made(module_of(namespace)):
+                return
             self._namespaces[id(namespace)] = name, namespace, set()
             for kind in (type(namespace), *getattr(namespace, "__bases__", ())):
                 self._open(kind.__name__, kind)
 
     def _contents(self, name: str, value: Any, held: Contents) -> list[Root]:
         read, kind = self._only_read, type(value)
-        if read is not None and not has_items(value) and (_is_kernel_code(kind) or is_layer(kind)):
+        if read is not None and not has_items(value) and (_is_users(kind) or is_layer(kind)):
             if hasattr(kind, "__getattr__"):  # As torch's modules keep their parameters.
                 held = held | {k: x for y in held.values() if type(y) is dict for k, x in y.items()}
             held = {key: x for key, x in held.items() if key in read or REFLECTION & read}
@@ -147,6 +155,8 @@ class Reach:
         self._spelled |= found.spelled
         self._assigned |= found.assigned_attributes
         self.read |= found.read
+        if is_ready_made(namespace.get("__name__")):
+            return
         read: Iterable[str] = dict.fromkeys(path.name for path in found.paths if path.is_global)
         assigned: Iterable[str] = sorted(found.assigned_globals)
         if "globals" in found.read:

@@ -132,7 +132,8 @@ class _Quadrants:
         self.loop, self.order, self.ahead = loop, order, ahead
         self.direct, self.stages = order[0].stream.direct, order[0].stream.stages
         self.sums = [[loop.zeros] * 2 for _ in range(2)]
-        self.fragments = {part: [part.zeros() for _ in loop.slices] for part in order}
+        #: Each half's slices, from its read to its second product.
+        self.fragments: dict[Part, Any] = dict.fromkeys(order)
 
     def start(self) -> None:
         """Fill every buffer, and make the reads that precede the loop."""
@@ -179,6 +180,9 @@ class _Quadrants:
         parts = self.loop.a[row], self.loop.b[column]
         for a, b in zip(*(self.fragments[part] for part in parts), strict=True):
             self.sums[row][column] = self.loop.product(a, b, self.sums[row][column])
+        for part, is_done in zip(parts, (column, row), strict=True):
+            if is_done:
+                self.fragments[part] = None
 
     def accesses(self, cluster: int) -> list[ck.InstructionClass]:
         """The instructions of `read` and `refill`."""
