@@ -12,10 +12,10 @@ on_cdna = pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"], indi
 
 @ck.tile_kernel
 def attend(q, k, v, out, *, schedule, cap=None):
-    """One block. With `cap`, scores are squeezed to within it."""
+    """With `cap`, scores are squeezed to within it."""
     tile = pipelines.attention_tiles(ck.current_target(), q.dtype, 64)[-1]
     pipeline = pipelines.AttentionPipeline(q.dtype, (64, 64), tile._replace(schedule=schedule))
-    keys = pipeline.k[0]
+    keys, corner = pipeline.k[0], (ck.block_id() * pipeline.q[0], 0)
 
     def windows(step):
         return [ck.make_tile_window(view(x), pipeline.k, (step * keys, 0)) for x in (k, v)]
@@ -25,10 +25,10 @@ def attend(q, k, v, out, *, schedule, cap=None):
         key = step * keys + ck.tile_indices(pipeline.scores)[1]
         return ck.where(key < k.shape[0], scores, -math.inf)
 
-    queries = ck.make_tile_window(view(q), pipeline.q, (0, 0))
+    queries = ck.make_tile_window(view(q), pipeline.q, corner)
     steps = ck.ceil_div(k.shape[0], keys)
     sums, softmax = pipeline(queries, windows, steps, math.log2(math.e) / 8, adjust=adjust)
-    ck.store_tile(ck.make_tile_window(view(out), sums.lengths, (0, 0)), softmax.normalise(sums))
+    ck.store_tile(ck.make_tile_window(view(out), sums.lengths, corner), softmax.normalise(sums))
 
 
 def inputs(keys, dtype=np.float16):
@@ -37,8 +37,8 @@ def inputs(keys, dtype=np.float16):
 
 
 def check(q, k, v, schedule="ping_pong", cap=None):
-    out = np.empty(q.shape, np.float32)
-    attend[1](q, k, v, out, schedule=schedule, cap=cap)
+    out = np.full(q.shape, 99, np.float32)
+    attend[ck.ceil_div(len(q), 64)](q, k, v, out, schedule=schedule, cap=cap)
     with np.errstate(invalid="ignore"):
         scores = q.astype(float) @ k.astype(float).T
         scores = (scores if cap is None else cap * np.tanh(scores / cap)) / 8

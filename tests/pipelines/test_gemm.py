@@ -13,6 +13,10 @@ def whole(*shape, dtype=ck.float16):
     return rng.integers(-3, 4, shape).astype(dtype)
 
 
+def blank():
+    return np.full((64, 64), np.nan, np.float32)
+
+
 def exact(a, b):
     return a.astype(np.float64) @ b.astype(np.float64).T
 
@@ -75,7 +79,7 @@ def gathered_from_a_batch(a, rows, b, c, *, schedule):
 @pytest.mark.parametrize("target", ["gfx950", "sm_90"], indirect=True)
 @pytest.mark.parametrize("schedule", ["lockstep", "ping_pong"])
 def test_gathered_rows_and_a_slice_of_a_batch(target, schedule):
-    a, b, c = whole(20, 72), whole(2, 64, 72), np.empty((64, 64), np.float32)
+    a, b, c = whole(20, 72), whole(2, 64, 72), blank()
     rows = rng.integers(20, size=64).astype(np.int32)
     gathered_from_a_batch[1](a, rows, b, c, schedule=schedule)
     np.testing.assert_array_equal(c, exact(a[rows], b[1]))
@@ -93,7 +97,7 @@ def prepared(a, b, c, *, schedule, prepare_a=None, prepare_b=None, b_depth=32):
 
 @pytest.mark.parametrize("schedule", ["lockstep", "interleaved"])
 def test_functions_of_the_operands_leave_the_tail_of_k_zero(any_wave, schedule):
-    a, b, c = whole(64, 72, dtype=ck.float32), whole(72, 64).T, np.empty((64, 64), np.float32)
+    a, b, c = whole(64, 72, dtype=ck.float32), whole(72, 64).T, blank()
 
     def shifted(tile, origin):
         row, k = ck.tile_indices(tile.distribution)
@@ -104,7 +108,7 @@ def test_functions_of_the_operands_leave_the_tail_of_k_zero(any_wave, schedule):
 
 
 def test_a_function_may_unpack_an_operand(any_wave):
-    a, b, c = whole(64, 96), rng.integers(16, size=(64, 96)), np.empty((64, 64), np.float32)
+    a, b, c = whole(64, 96), rng.integers(16, size=(64, 96)), blank()
     packed = (b[:, ::2] | b[:, 1::2] << 4).astype(np.uint8)
     unpack = lambda x: x.view(ck.uint4).astype(ck.float16) - 8  # noqa: E731
     prepared[1](a, packed, c, schedule="interleaved", prepare_b=unpack, b_depth=16)
@@ -123,7 +127,7 @@ def twice(a, c):
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"], indirect=True)
 def test_it_can_run_in_a_loop(target):
-    a, c = whole(2, 64, 96), np.empty((64, 64), np.float32)
+    a, c = whole(2, 64, 96), blank()
     twice[1](a, c)
     np.testing.assert_array_equal(c, exact(a[0], a[0]) + exact(a[1], a[1]))
 
@@ -170,6 +174,6 @@ def test_errors_of_making(arguments, message):
     ],
 )
 def test_errors_of_calling(options, message):
-    a, c = whole(64, 32), np.empty((64, 64), np.float32)
+    a, c = whole(64, 32), blank()
     with pytest.raises(ck.TileError, match=rf"(?s){message}.*test_gemm\.py"):
         prepared.compile(a, a, c, target="gfx942", schedule="lockstep", **options)
