@@ -7,7 +7,7 @@ BIN := .venv/bin
 demo: .venv/ready
 	$(BIN)/python examples/gemm.py
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-torch
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 $(ARGS)
 
 lint: .venv/has-dev

@@ -20,6 +20,7 @@ nav:
   - Run:
       - launching.md
       - ops.md
+      - torch.md
       - targets.md
       - toolchains.md
   - Inspect:

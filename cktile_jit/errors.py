@@ -15,7 +15,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARIES = sys.stdlib_module_names | {"cktile_jit", "numba", "llvmlite", "numpy", "torch"}
 #: Kernels that live in the package are written as a user's are, and are treated alike.
-_OWN_KERNELS = tuple(f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest"))
+_OWN_KERNELS = tuple(
+    f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest", "torch.kernels")
+)
 _kernel_boundaries: set[CodeType] = set()
 _transparent: set[CodeType] = set()
 

@@ -26,6 +26,7 @@ import numpy as np
 from cktile_jit.runtime.arguments import Argument, kernargs_layout, specialise, stepping_strides
 from cktile_jit.runtime.arrays import Array, describe, library_of
 from cktile_jit.runtime.fingerprint import key_of
+from cktile_jit.runtime.following import guard_unfollowed, is_compiling, is_followed
 from cktile_jit.runtime.grid import grid_limits
 from cktile_jit.runtime.guards import Guards
 from cktile_jit.runtime.jobs import Done, Job, Schedule, run
@@ -44,6 +45,7 @@ def planned(check: Callable[..., Job]) -> Callable[..., Any]:
     """Make a function that runs the job that `check` gives, and returns the result.
 
     It takes every argument by position. They start with an array, and one is named `out`.
+    A call that torch follows goes by way of an operator, which then makes it again.
     """
     names = tuple(inspect.signature(check).parameters)
     plans: tuple[JobPlan, ...] = ()
@@ -52,6 +54,8 @@ def planned(check: Callable[..., Job]) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         nonlocal plans
+        if is_compiling():
+            return as_operator(args)
         try:
             shapes: Hashable = args[0].shape, getattr(args[1], "shape", None)
             first = likeliest.get(shapes)
@@ -59,6 +63,8 @@ def planned(check: Callable[..., Job]) -> Callable[..., Any]:
             shapes = first = None
         if first and (out := first(args)) is not False:
             return out
+        if is_followed(args):
+            return as_operator(args)
         for plan in plans:
             if plan is not first and (out := plan(args)) is not False:
                 if len(likeliest) > _MAX_SHAPES:
@@ -69,6 +75,11 @@ def planned(check: Callable[..., Job]) -> Callable[..., Any]:
         if (done := run(job, given)) and (new := make_job_plan(job, given, done)):
             plans = (new, *plans)[:_MAX_PLANS]
         return job.out
+
+    def as_operator(args: tuple[Any, ...]) -> Any:
+        from cktile_jit.torch.ready import follow
+
+        return follow(call, check, dict(zip(names, args, strict=True)))
 
     return call
 
@@ -110,6 +121,7 @@ class _Writer:
         guards.require(f"{guards.held(current_simulation.get)}() is None")
         sizes = {name: self._argument(name, f"args[{at}]") for at, name in enumerate(self.given)}
         guards.together()
+        guard_unfollowed(guards, self.given.values())
         scheduler = _remembering(self.job.scheduler, *self.job.facts, self.done.target)
         passed = ", ".join(sizes.get(name, "None") for name in self.job.operands)
         guards.lines.append(f"{', '.join(Schedule._fields)} = {guards.held(scheduler)}({passed})")

@@ -15,6 +15,7 @@ from cktile_jit.runtime.arguments import Argument, pack, read_arguments
 from cktile_jit.runtime.arrays import DLPACK_IN_CAPTURE, Array
 from cktile_jit.runtime.capture import is_captured, refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
+from cktile_jit.runtime.following import is_compiling, untraced
 from cktile_jit.runtime.grid import (
     Grid,
     GridAndBlock,
@@ -76,6 +77,9 @@ class Launcher(ABC):
 
         `grid` may be a function of a dict of all the arguments by name, as in Triton.
         """
+        if is_compiling():
+            untraced(Launcher.launch, self, grid, *args, stream=stream, **constants)
+            return
         key = constants_key(constants, self.argument_names) if constants else ()
         for plan in self._plans.get(key, ()):
             if plan(grid, args, constants, stream):

@@ -18,6 +18,7 @@ from cktile_jit.runtime.arguments import Argument, specialise
 from cktile_jit.runtime.arrays import Array, describe
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.fingerprint import key_of
+from cktile_jit.runtime.following import is_compiling, untraced
 from cktile_jit.runtime.grid import GridAndBlock, is_single, read_block, read_grid
 from cktile_jit.runtime.kernel import Kernel
 from cktile_jit.runtime.modes import current_dry_run
@@ -147,6 +148,9 @@ class TunedKernel(Kernel):
 
     def launch(self, grid: Any, /, *args: Any, stream: Any = None, **constants: Any) -> None:
         """Run the best configuration, after a search if this is the first launch of its kind."""
+        if is_compiling():
+            untraced(TunedKernel.launch, self, grid, *args, stream=stream, **constants)
+            return
         grid, block = (grid.grid, grid.block) if type(grid) is GridAndBlock else (grid, None)
         written = dict(zip(self.argument_names, args, strict=False), **constants)
         for cut in self._short_cuts:

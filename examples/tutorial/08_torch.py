@@ -34,7 +34,7 @@ out = torch.empty_like(gate)
 swiglu_kernel.launch(grid(gate, up, out), gate, up, out)
 torch.testing.assert_close(out, expected)
 
-# `torch.compile` cannot see into a launch, but it can call an operator that says what it writes.
+# A launch breaks `torch.compile`'s graph. An operator that says what it writes does not.
 swiglu_op = ck.register_torch_op("tutorial::swiglu", swiglu_kernel, grid=grid, writes="out")
 
 

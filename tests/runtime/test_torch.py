@@ -2,11 +2,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cktile_jit as ck
 from cktile_jit.runtime import describe, device_for, zeros_like
-from tests.support.kernels import add, random, scale
+from tests.support.kernels import add, random, scale, window
 
 torch = pytest.importorskip("torch")
 
@@ -85,6 +86,77 @@ def test_a_custom_op_compiles_into_one_graph(x):
 
     assert torch.equal(model(x), ((x - 1) * 3 + 1) * 2)
     assert torch.equal(model(x[:5]), ((x[:5] - 1) * 3 + 1) * 2)
+
+
+@ck.tile_kernel
+def power(x, out, factor, *, exponent=2):
+    ck.store_tile(window(out), ck.load_tile(window(x)) ** exponent * factor)
+
+
+def register_power(name, **options):
+    return ck.register_torch_op(
+        f"cktile_tests::{name}",
+        power,
+        grid=lambda x, out, factor, exponent: ck.ceil_div(len(x), 4),
+        writes="out",
+        scalars={"factor": float},
+        jit_time={"exponent": int},
+        **options,
+    )
+
+
+def new_like(x, factor, exponent):
+    return torch.empty_like(x)
+
+
+def test_a_custom_op_takes_jit_time_values_for_each_call(x):
+    operator = register_power("power_in_place")
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def model(x):
+        squares, cubes = torch.empty_like(x), torch.empty_like(x)
+        operator(x, squares, 1.0)
+        operator(x, cubes, 2.0, exponent=3)
+        return squares + cubes
+
+    torch.testing.assert_close(model(x), x**2 + 2 * x**3)
+
+
+def test_a_custom_op_with_a_backward(x):
+    def backward(grad, x, out, factor, exponent):
+        return grad * operator(x, factor * exponent, exponent=exponent - 1)
+
+    operator = register_power("power", allocate=new_like, backward=backward)
+    model = torch.compile(
+        lambda x: operator(x, 2.0, exponent=3), fullgraph=True, backend="aot_eager"
+    )
+    (gradient,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+    torch.testing.assert_close(gradient, 6 * x**2)
+    torch.library.opcheck(operator, (x, 0.5))
+
+
+def test_a_custom_op_without_a_backward(x):
+    result = register_power("forward_only", allocate=new_like)(x.requires_grad_(), 1.0)
+    with pytest.raises(ck.TileError, match="forward_only has no gradient"):
+        result.sum().backward()
+    with pytest.raises(ck.TileError, match="pass `allocate`"):
+        register_power("in_place", backward=new_like)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_a_plain_launch_breaks_the_graph_and_runs(x, tuned):
+    kernel = ck.autotune([{"exponent": 3}])(power) if tuned else power
+    named, two = {} if tuned else {"exponent": 3}, np.float32(2)
+
+    @torch.compile(backend="aot_eager")
+    def model(x):
+        out = torch.empty_like(x)
+        kernel[ck.ceil_div(len(x), 4)](x - 1, out, two, **named)
+        kernel.launch(lambda args: 2, out, out, 1, **named)
+        return out + 1
+
+    for rows in (8, 5):
+        torch.testing.assert_close(model(x[:rows]), (2 * (x[:rows] - 1) ** 3) ** 3 + 1)
 
 
 def test_a_custom_op_must_declare_what_the_kernel_writes(x):

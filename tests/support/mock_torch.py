@@ -17,6 +17,10 @@ strided, float32 = "strided", "float32"
 _current = [0]
 
 
+def is_grad_enabled():
+    return True
+
+
 def _call(function, *args):
     status = getattr(hip, function)(*map(ctypes.c_size_t, args))
     assert status == 0, f"{function} gave {status}"
@@ -24,6 +28,7 @@ def _call(function, *args):
 
 class Tensor:
     device, layout, is_cpu = SimpleNamespace(type="cuda", index=0), strided, False
+    requires_grad = False
 
     def __init__(self, shape, dtype):
         self._like, address = np.empty(shape, dtype), ctypes.c_size_t()
@@ -122,9 +127,14 @@ cuda = sys.modules[f"{__name__}.cuda"] = SimpleNamespace(
     is_initialized=lambda: True,
     current_stream=lambda: SimpleNamespace(cuda_stream=_current[-1]),
 )
-autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None))
+autograd = SimpleNamespace(
+    graph=SimpleNamespace(increment_version=lambda tensor: None),
+    forward_ad=SimpleNamespace(_current_level=-1),
+)
+compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
+    _len_torch_dispatch_stack=lambda: 0,
     _cuda_getDevice=lambda: 0,
     _dynamo=SimpleNamespace(
         guards=SimpleNamespace(TensorGuards=_TensorGuards, _empty_strided_cuda=_empty_strided)

@@ -1,0 +1,126 @@
+"""A block's rows of several matrices of one shape. Each thread works on a single row."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+import cktile_jit as ck
+
+_THREADS, _MOST_LANES, _LEAST_WIDTH = 256, 512, 64
+#: The elements of each matrix in a lane. A backward pass holds five such tiles.
+_PER_LANE = 16
+
+
+class Split(NamedTuple):
+    """A block takes `rows` rows, each over `lanes` threads, and `width` columns at a time."""
+
+    rows: int
+    lanes: int
+    width: int
+    #: Whether one chunk is a whole row, which is then read only once.
+    resident: bool
+
+    def blocks(self, rows: int) -> int:
+        return -(-rows // self.rows)
+
+
+def split_for(x: Any) -> Split:
+    return _split(max(1 << (x.shape[-1] - 1).bit_length(), _LEAST_WIDTH), x.itemsize)
+
+
+@functools.cache
+def _split(width: int, itemsize: int) -> Split:
+    per_lane = _PER_LANE // 2 if itemsize == 8 else _PER_LANE
+    if width > _MOST_LANES * per_lane:
+        return Split(1, _MOST_LANES, _MOST_LANES * per_lane // 2, resident=False)
+    lanes = max(width // per_lane, 8)
+    return Split(max(_THREADS // lanes, 1), lanes, width, resident=True)
+
+
+def as_matrix(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def sums_dtype(x: Any) -> Any:
+    """On the host, the type that a kernel computes in."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def is_given(array: Any) -> bool:
+    """In a kernel. A number stands in for an array that a call leaves out."""
+    return not isinstance(array, ck.Scalar)
+
+
+class Rows:
+    """In a kernel: the rows from `first` on. A value for each row is a scalar of its threads."""
+
+    def __init__(self, x: Any, first: Any, split: Split) -> None:
+        self.split, self.first, self.length = split, first, x.shape[1]
+        self.dtype = ck.float64 if x.dtype == ck.float64 else ck.float32
+        self.row = first + ck.thread_id() // split.lanes
+        self.is_leader = ck.thread_id() % split.lanes == 0
+        self._is_coarse = x.dtype.itemsize == 2
+        # Where rows are not aligned, narrow vectors keep neighbouring lanes side by side.
+        widest = self._spread(split.width, 16 // x.dtype.itemsize)
+        vector = ck.load_store_traits(self._window(x, 0), widest).vector_width
+        self.distribution = self._spread(split.width, vector)
+
+    def _spread(self, width: int, vector: int) -> ck.Distribution:
+        rows, lanes = self.split[:2]
+        columns = {"repeat": width // (lanes * vector), "lane": lanes, "vector": vector}
+        return ck.named_distribution(
+            hs=({"row": rows}, columns), ps=[("row", "lane")], ys=("repeat", "vector")
+        )
+
+    def _window(self, matrix: Any, column: Any) -> ck.TileWindow:
+        lengths = self.split.rows, self.split.width
+        return ck.make_tile_window(ck.make_naive_tensor_view(matrix), lengths, (self.first, column))
+
+    def load(self, matrix: Any, column: Any, fill: float = 0) -> ck.DistributedTensor:
+        chunk = ck.load_tile(self._window(matrix, column), self.distribution, fill)
+        return chunk.astype(self.dtype)
+
+    def store(self, matrix: Any, column: Any, chunk: ck.DistributedTensor) -> None:
+        ck.store_tile(self._window(matrix, column), chunk.astype(matrix.dtype))
+
+    def reader(self, matrix: Any, fill: float = 0) -> Callable[[Any], ck.DistributedTensor]:
+        """`load` for several passes. A resident row is read once, here."""
+        if self.split.resident:
+            whole = self.load(matrix, 0, fill)
+            return lambda column: whole
+        return lambda column: self.load(matrix, column, fill)
+
+    def along(self, vector: Any, column: Any) -> Any:
+        """A chunk of a vector with a value for each column, or else the number in its place."""
+        if not is_given(vector):
+            return vector
+        view = ck.make_naive_tensor_view(vector)
+        window = ck.make_tile_window(view, (self.split.width,), (column,))
+        return ck.load_tile(window, self.distribution.reduced(0)).astype(self.dtype)[None, :]
+
+    def indices(self, column: Any) -> ck.DistributedTensor:
+        return ck.tile_indices(self.distribution)[1] + column
+
+    def inside(self, column: Any, chunk: Any) -> ck.DistributedTensor:
+        """The chunk, with zeros past the end of the row."""
+        return ck.where(ck.tile_indices(self.distribution)[1] < self.length - column, chunk, 0)
+
+    def across(self, values: Sequence[Any], op: Any = ck.add) -> list[Any]:
+        """Reduce each of a thread's scalars over its row. Stacked, they share their barriers."""
+        lanes = self._spread(self.split.lanes, 1)
+        tiles = [ck.make_static_distributed_tensor(self.dtype, lanes, [x]) for x in values]
+        return list(ck.block_tile_reduce(ck.stack(tiles), op, axis=2).thread_buffer)
+
+    def exp(self, x: Any) -> Any:
+        # The bare instruction errs by far less than the rounding of 16-bit inputs.
+        return ck.fast_exp2(x * math.log2(math.e)) if self._is_coarse else ck.exp(x)
+
+
+def within_lane(chunk: ck.DistributedTensor, op: Any = ck.add) -> Any:
+    """Reduce a thread's own elements, which takes no exchange."""
+    return functools.reduce(op, chunk.thread_buffer)

@@ -1,0 +1,191 @@
+"""`ck.ops` under autograd and `torch.compile`."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
+
+import cktile_jit as ck
+from cktile_jit.runtime import describe
+from cktile_jit.runtime.following import guard_unfollowed
+from cktile_jit.runtime.guards import Guards
+from tests.support.gradients import assert_same, compiled, randn
+
+pytestmark = pytest.mark.usefixtures("one_target")
+
+
+def relu(tile):
+    return ck.maximum(tile, 0)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(8, 16), (16, 24), (24,)],
+        [(8, 16), (16, 24), (8, 1)],
+        [(2, 8, 16), (16, 24), (2, 1, 24)],
+        [(3, 1, 8, 16), (2, 16, 24), ()],
+        [(16,), (2, 16, 24), (2, 24)],
+        [(2, 8, 16), (16,), (8,)],
+        [(16,), (16,), ()],
+        [(0, 16), (16, 24), (24,)],
+    ],
+    ids=str,
+)
+def test_matmul_has_gradients(shapes):
+    ours, theirs = lambda a, b, c: ck.ops.matmul(a, b, bias=c), lambda a, b, c: a @ b + c
+    assert_same(ours, theirs, randn(*shapes))
+
+
+def test_matmul_of_halves_to_floats_has_gradients():
+    def ours(a, b):
+        return ck.ops.matmul(a, b.T, out_dtype=ck.float32, split_k=2)
+
+    assert_same(ours, F.linear, randn((8, 128), (16, 128), dtype=torch.float16))
+
+
+def test_matmul_has_second_derivatives():
+    def penalty(product):
+        def function(a, b):
+            return torch.autograd.grad(product(a, b).square().sum(), a, create_graph=True)[0]
+
+        return function
+
+    assert_same(penalty(ck.ops.matmul), penalty(torch.matmul), randn((8, 16), (16, 24)))
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 40), (2, 8200)])
+def test_softmax_has_gradients(shape):
+    assert_same(ck.ops.softmax, lambda x: x.softmax(-1), randn(shape))
+
+
+def test_transpose_and_the_norms_have_gradients():
+    x, weight, bias = randn((8, 40), 40, 40)
+    assert_same(ck.ops.transpose, lambda x: x.mT, [x])
+    assert_same(ck.ops.rmsnorm, lambda x, w: F.rms_norm(x, (40,), w, 1e-6), [x, weight])
+    assert_same(ck.ops.layernorm, lambda x, *v: F.layer_norm(x, (40,), *v), [x, weight, bias])
+
+
+def test_gradients_pass_through_out():
+    def ours(x, weight):
+        y = x * 2
+        assert ck.ops.rmsnorm(y, weight, out=y) is y
+        return y
+
+    inputs = randn((8, 40), 40)
+    assert_same(ours, lambda x, w: F.rms_norm(x * 2, (40,), w, 1e-6), inputs)
+    with pytest.raises(ck.TileError, match=r"`out` of softmax is .* \(2, 8, 40\)"):
+        ck.ops.softmax(inputs[0].requires_grad_(), out=torch.empty(2, 8, 40))
+
+
+def test_what_out_held_before_gets_no_gradient():
+    def ours(x):
+        return x + ck.ops.softmax(torch.ones(8, 40), out=x * 2)
+
+    assert_same(ours, lambda x: x + 1 / 40, randn((8, 40)))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compiled], ids=["eager", "compiled"])
+def test_a_missing_gradient_stops_the_backward_pass_only(wrap):
+    a, b = randn((8, 16), (16, 16))
+    result = wrap(lambda a: a + ck.ops.matmul(a, b, epilogue=relu))(a.requires_grad_())
+    torch.testing.assert_close(result, a + (a @ b).relu())
+    with pytest.raises(ck.TileError, match="matmul with an epilogue has no gradient"):
+        result.sum().backward()
+
+
+def test_other_missing_gradients():
+    (x,) = randn((8, 40))
+    x.requires_grad_()
+    with pytest.raises(ck.TileError, match="another library's array has no gradient"):
+        (x + ck.ops.rmsnorm(x, np.ones(40, np.float32))).sum().backward()
+    (first,) = torch.autograd.grad(ck.ops.softmax(x), x, x, create_graph=True)
+    with pytest.raises(ck.TileError, match="softmax_backward has no gradient"):
+        (first + x).sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        ck.ops.softmax(forward_ad.make_dual(x.detach(), x.detach()))
+    assert isinstance(ck.ops.rmsnorm(x.detach().numpy(), x[0]), np.ndarray)
+
+
+def test_a_plan_is_not_taken_where_torch_follows():
+    def plan_for(x):
+        guards, known = Guards(), describe(x)
+        guards.require(f"{guards.held(known.library.tester((known, None)))}(x)")
+        guard_unfollowed(guards, [x])
+        return guards.function("x", "True")
+
+    plain, parameter = torch.ones(4), torch.ones(4, requires_grad=True)
+    with torch.no_grad():
+        for_plain, for_parameter = plan_for(plain), plan_for(parameter)
+        assert for_parameter(parameter)
+    assert for_plain(plain) and not for_plain(parameter) and not for_parameter(parameter)
+    for context in (FlopCounterMode(display=False), forward_ad.dual_level()):
+        with context:
+            assert not for_plain(plain)
+
+
+def test_one_graph_serves_all_sizes():
+    def model(x, w, gain):
+        y = ck.ops.matmul(ck.ops.rmsnorm(x, gain), w, out_dtype=ck.float32, block=(32, 32, 16))
+        y = ck.ops.matmul(y, w, epilogue=lambda tile, s: tile * s, epilogue_args=(0.5,))
+        q = ck.ops.layernorm(y, None, None)[None, None]
+        ck.ops.softmax(ck.ops.attention(q, q, q, causal=True)[0, 0], out=y)
+        return ck.ops.transpose(y)
+
+    graph = compiled(model, dynamic=True)
+    for rows, stance in (8, "default"), (24, "fail_on_recompile"):
+        inputs = randn((rows, 16), (16, 16), 16)
+        with torch.compiler.set_stance(stance):
+            assert torch.equal(graph(*inputs), model(*inputs))
+
+
+def test_a_graph_tells_closures_apart():
+    a, b = randn((8, 16), (16, 16))
+    graph = compiled(lambda epilogue: ck.ops.matmul(a, b, epilogue=epilogue))
+    wrapped = compiled(lambda f: ck.ops.matmul(a, b, epilogue=lambda x: f(x)), fullgraph=False)
+
+    def times(factor):
+        return lambda tile: tile * factor
+
+    for factor in (2, 3):
+        torch.testing.assert_close(graph(times(factor)), a @ b * factor)
+        torch.testing.assert_close(wrapped(times(factor)), a @ b * factor)
+
+
+def test_a_graph_has_the_type_of_an_integer_product():
+    a = torch.ones(8, 16, dtype=torch.int8)
+    result = compiled(lambda a: ck.ops.matmul(a, a.T, epilogue=lambda tile: tile * 0.5) + 1)(a)
+    assert result.is_floating_point() and (result == 9).all()
+
+
+def test_a_trace_records_the_kernel():
+    x, other = randn((8, 40), (8, 40))
+    traced = make_fx(lambda x: ck.ops.softmax(x))(x)
+    torch.testing.assert_close(traced(other), other.softmax(-1))
+
+
+def test_a_dry_run_sees_both_passes():
+    x = torch.empty(8, 40, device="meta", requires_grad=True)
+    with ck.dry_run("gfx942") as run:
+        ck.ops.softmax(x).sum().backward()
+    assert [each.kernel.name for each in run.launches][1:] == ["softmax_backward_kernel"]
+
+
+def test_a_compile_may_be_the_first_use():
+    script = """
+import sys, cktile_jit as ck
+ck.tile_kernel
+assert "torch" not in sys.modules
+import torch
+with ck.simulate("gfx942"):
+    model = torch.compile(lambda x: ck.ops.softmax(x), backend="eager", fullgraph=True)
+    assert model(torch.ones(4)).tolist() == [0.25] * 4
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
