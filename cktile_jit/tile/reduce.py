@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
@@ -28,6 +29,7 @@ from cktile_jit.tile.combining import (
 from cktile_jit.tile.lanes import shuffle_xor
 from cktile_jit.tile.sweep import tile_indices
 from cktile_jit.tile.tensor import DistributedTensor, as_tile
+from cktile_jit.tile.threads import get_warp_size
 
 
 def block_tile_reduce(
@@ -43,8 +45,7 @@ def block_tile_reduce(
     fold: Callable[..., Item] = reduce if combine.op in EXTREMES else _tree
     items = _within_lanes(tiles, axes, partial(fold, combine))
     digits = [each for each in thread_digits(distribution) if each.digit.dim in axes]
-    for _, mask, _ in (each for each in digits if each.span is Span.LANE_BIT):
-        items = [combine(item, tuple(shuffle_xor(x, mask) for x in item)) for item in items]
+    items = _butterfly(items, [mask for _, mask, span in digits if span is Span.LANE_BIT], combine)
     for placed in (each for each in digits if each.span is Span.WAVE):
         items = [_tree(combine, from_each_lane(item, placed)) for item in items]
     if across_waves := [each for each in digits if each.span is Span.BLOCK]:
@@ -107,7 +108,7 @@ def _through_lds(
     digits: Sequence[Placed],
     combine: Combine,
 ) -> list[Item]:
-    """Each wave writes its partial results along a new last dimension, and all read all of it."""
+    """Each wave writes its partial results along a new last dimension, and each reads all of it."""
     reduced = distribution.reduced(axes)
     last, kept = reduced.ndim, [dim for dim in range(distribution.ndim) if dim not in axes]
     writers, parts = [], 1
@@ -121,7 +122,28 @@ def _through_lds(
         else:
             writers.append(Digit(digit.length, None, 0))
     written = Distribution.from_digits(last + 1, writers[::-1], reduced.element_digits)
+    *upper, lowest = reduced.thread_digits
+    sharers = _sharers(parts, lowest)
+    each = parts // sharers
+    readers = [*upper, lowest._replace(length=lowest.length // sharers), Digit(sharers, last, each)]
     read = Distribution.from_digits(
-        last + 1, reduced.thread_digits, [*reduced.element_digits, Digit(parts, last, 1)]
+        last + 1, readers, [*reduced.element_digits, Digit(each, last, 1)]
     )
-    return _within_lanes(exchanged(tiles_of(items, written), read), [last], partial(_tree, combine))
+    own = _within_lanes(exchanged(tiles_of(items, written), read), [last], partial(_tree, combine))
+    return _butterfly(own, [1 << bit for bit in range(sharers.bit_length() - 1)], combine)
+
+
+def _sharers(parts: int, lowest: Digit) -> int:
+    """The neighbouring lanes that share the reading of many parts, which would take many registers.
+
+    They must all want the same result, and each still reads a vector of four.
+    """
+    if parts <= 8 or lowest.dim is not None:
+        return 1
+    return math.gcd(parts, lowest.length, get_warp_size(), 1 << (parts // 4).bit_length() - 1)
+
+
+def _butterfly(items: list[Item], masks: Sequence[int], combine: Combine) -> list[Item]:
+    for mask in masks:
+        items = [combine(item, tuple(shuffle_xor(x, mask) for x in item)) for item in items]
+    return items

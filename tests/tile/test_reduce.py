@@ -33,6 +33,19 @@ def test_any_distribution_along_any_axes(any_wave, seed):
     )
 
 
+@pytest.mark.parametrize("waves", [9, 12, 16])
+def test_lanes_share_the_results_of_many_waves(any_wave, waves):
+    distribution = ck.named_distribution(
+        hs=({"row": 2}, {"lane": waves * any_wave.wave_size}), ps=[("lane",)], ys=("row",)
+    )
+    assert_as_numpy(
+        lambda a, _: a - ck.block_tile_reduce(a, ck.add, 1)[:, None],
+        distribution,
+        small_integers(np.random.default_rng(waves), distribution.lengths, np.float32),
+        reference=lambda a, _: a - a.sum(1, keepdims=True),
+    )
+
+
 @pytest.mark.parametrize("dtype, add", [(np.bool_, ck.add), (np.int8, ck.add), (np.bool_, np.add)])
 def test_narrow_integers_are_counted_without_overflow(one_target, dtype, add):
     assert_as_numpy(
