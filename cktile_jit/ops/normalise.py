@@ -16,11 +16,15 @@ from cktile_jit.ops.rows.config import (
     count_parts,
     for_parts,
     for_whole_rows,
+    width_for,
 )
 from cktile_jit.ops.rows.summaries import SUMMARY_LENGTH, LayerNorm, Normaliser, RmsNorm, Softmax
 from cktile_jit.ops.scalars import read_real
+from cktile_jit.runtime import Array, describe
+from cktile_jit.runtime.arguments import specialise
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
+from cktile_jit.signature import MAX_ACCESS_BYTES, ArraySpec
 
 FLOATS = DTypes("float16", "bfloat16", "float32", "float64")
 
@@ -85,12 +89,20 @@ def _job(
     inputs = {**vectors, "x": found}
     out = checks.result(op, out, found, found.shape, found.dtype, inputs, in_place=("x",))
     operands = {"x": found, **dict.fromkeys(given), **vectors, "eps": eps}
-    return Job(out, operands, _schedule, (op, found.dtype), in_place=("x",))
+    is_aligned = _has_whole_vectors(found) and _has_whole_vectors(describe(out))
+    return Job(out, operands, _schedule, (op, found.dtype, is_aligned), in_place=("x",))
+
+
+def _has_whole_vectors(array: Array) -> bool:
+    spec = specialise(array)
+    assert isinstance(spec, ArraySpec)
+    return spec.alignment == spec.length_multiple * array.dtype.itemsize == MAX_ACCESS_BYTES
 
 
 def _schedule(
     op: str,
     dtype: DType,
+    is_aligned: bool,
     target: ck.Target,
     x: Shape,
     weight: Shape | None,
@@ -105,7 +117,7 @@ def _schedule(
         elif name in _KERNELS[op][0].argument_names:
             numbers[name] = neutral
     rows, length = math.prod(x[:-1]), x[-1]
-    steps, config = _whole_steps(op, dtype, target, 1 << (length - 1).bit_length())
+    steps, config = _whole_steps(op, dtype, target, width_for(length), is_aligned)
     if can_allocate and not config.resident:
         split_steps, split_config = _split_steps(op, dtype, target)
         if (count := count_parts(target, split_config, rows, length)) > 1:
@@ -117,9 +129,9 @@ def _schedule(
 
 @cache
 def _whole_steps(
-    op: str, dtype: DType, target: ck.Target, width: int
+    op: str, dtype: DType, target: ck.Target, width: int, is_aligned: bool
 ) -> tuple[tuple[Step, ...], RowConfig]:
-    kernel, config = _KERNELS[op][0], for_whole_rows(target, width, dtype)
+    kernel, config = _KERNELS[op][0], for_whole_rows(target, width, dtype, is_aligned)
     return (Step(kernel, kernel.argument_names, {"config": config}),), config
 
 

@@ -70,6 +70,7 @@ def test_on_every_family(target, op):
         ((7,), ck.float64),
         ((2, 3, 5, 77), ck.bfloat16),
         ((3, 9000), ck.float32),
+        ((2, 28_000), ck.bfloat16),
         ((2, LONG), ck.float32),
         ((1, 40_000), ck.float64),
     ],
@@ -107,8 +108,8 @@ def test_every_array_has_an_alignment_of_its_own(any_wave, dtype, weights):
     assert np.isfinite(out.base).sum() == x.size
 
 
-@pytest.mark.parametrize("length", [2049, 4095, 4096])
-def test_the_ends_of_an_unaligned_row(one_target, length):
+@pytest.mark.parametrize("length", [257, 513, 1024, 2049, 4096, 7167])
+def test_the_ends_of_an_unaligned_row(any_wave, length):
     x = placed(randn(64, length, dtype=np.float16), 1, gap=1 - length % 2)
     out = placed(np.full_like(x, np.nan), 1, gap=1 - length % 2)
     check("rmsnorm", x[::-1], randn(2 * length)[::2], out=out)
@@ -116,8 +117,9 @@ def test_the_ends_of_an_unaligned_row(one_target, length):
 
 
 @every_op
-def test_unaligned_rows_take_wide_accesses(op, length):
-    x = np.empty((2, length), ck.bfloat16)
+@pytest.mark.parametrize("shape", [(2, 1001), (2, LONG), (1000, LONG)], ids=str)
+def test_unaligned_rows_take_wide_accesses(op, shape):
+    x = np.empty(shape, ck.bfloat16)
     with ck.dry_run("gfx942") as run:
         getattr(ck.ops, op)(x, *vectors(op, x))
     assert not any(launch.kernel.report().fallbacks for launch in run.launches)

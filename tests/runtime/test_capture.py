@@ -72,6 +72,27 @@ def test_results_and_workspaces_that_the_graph_allocates(torch):
     assert holds(ck.ops.transpose(weights), softmax(a @ b).T)
 
 
+@only_on_card
+def test_split_rows_repeat_in_graphs_that_share_a_pool_and_on_other_streams(torch):
+    torch.manual_seed(0)
+    inputs, pool = torch.randn(3, 5, 100_003, device="cuda"), torch.cuda.graph_pool_handle()
+    expected = [ck.ops.layernorm(x, None, None) for x in inputs]
+    graphs, outs = [torch.cuda.CUDAGraph() for _ in inputs], torch.empty_like(inputs)
+    for graph, x, out in zip(graphs, inputs, outs, strict=True):
+        with torch.cuda.graph(graph, pool=pool):
+            out.copy_(ck.ops.layernorm(x, None, None))
+    streams = [torch.cuda.Stream() for _ in inputs]
+    for _ in range(10):
+        outs.zero_()
+        beside = []
+        for graph, stream, x in zip(graphs, streams, inputs, strict=True):
+            graph.replay()
+            with torch.cuda.stream(stream):
+                beside.append(ck.ops.layernorm(x, None, None))
+        torch.cuda.synchronize()
+        assert all(map(torch.equal, [*outs, *beside], expected * 2))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("setting", ["backend:cudaMallocAsync", "expandable_segments:True"])
 def test_with_torchs_other_allocators(setting):

@@ -12,16 +12,17 @@ from cktile_jit.signature import MAX_ACCESS_BYTES
 #: The elements that a lane scales and stores at a time.
 _STORED_TOGETHER = 8
 
-#: Turns elements of `x` into those of the result, short of the weight and the bias.
-Scaler: TypeAlias = Callable[[Any], Any]
-
 
 class Piece(NamedTuple):
     """Some of a row, in the type that is computed in: a tile, or one scalar in each lane."""
 
     values: Any
     #: Which of them lie in the row. The others hold a fill value.
-    inside: Any
+    inside: Any = True
+
+
+#: Gives a piece's results, short of the weight and the bias.
+Scaler: TypeAlias = Callable[[Piece], Any]
 
 
 class Rows:

@@ -19,8 +19,6 @@ class Chunking(NamedTuple):
     nbytes: int
     #: The chunks that wait in LDS for the second pass. The others are read again.
     kept: int = 0
-    #: The waves that must fit a SIMD, for as many blocks to run as LDS allows.
-    waves: int | None = None
 
 
 class RowLimits(NamedTuple):
@@ -37,17 +35,23 @@ class RowLimits(NamedTuple):
 
 
 LONG_BYTES = 128 * KIB
+#: Up to this width, a finer choice of it would leave a block with part of a wave.
+_FINE_FROM = 4096
 #: The blocks that split rows aim to give each compute unit.
 _BLOCKS_PER_UNIT = 4
 
 _PLAIN = Chunking(512, 16 * KIB)
 _AMD = RowLimits(32, (256, 1024), 128 * KIB, _PLAIN, _PLAIN, _PLAIN)
-_AMPERE = RowLimits(64, (128, 1024), 128 * KIB, _PLAIN, _PLAIN, _PLAIN)
+_AMPERE = RowLimits(64, (128, 512), 128 * KIB, _PLAIN, _PLAIN, _PLAIN)
 LIMITS = {
     **dict.fromkeys(("cdna2", "cdna3", "cdna4", "rdna3", "rdna4"), _AMD),
     "ampere": _AMPERE,
+    # Three blocks share LDS, or for the longest rows, two. These were timed on an H200.
     "hopper": _AMPERE._replace(
-        long=Chunking(512, 32 * KIB, kept=3, waves=8), longest=Chunking(1024, 64 * KIB, kept=3)
+        resident_bytes=64 * KIB,
+        long=Chunking(512, 16 * KIB, kept=4),
+        longest=Chunking(512, 16 * KIB, kept=7),
+        part=Chunking(256, 8 * KIB),
     ),
 }
 
@@ -62,22 +66,32 @@ class RowConfig(NamedTuple):
     resident: bool
     #: As in `Chunking`.
     kept: int = 0
-    waves: int | None = None
 
 
 def compute_type(dtype: DType) -> DType:
     return ck.float64 if dtype == ck.float64 else ck.float32
 
 
-def for_whole_rows(target: ck.Target, width: int, dtype: DType) -> RowConfig:
-    """For rows of up to `width` columns. It is a power of two, so few lengths need new code."""
-    limits, width = for_target(LIMITS, target), max(width, 8)
+def width_for(length: int) -> int:
+    """Rounded up, so that few lengths need new code: to a power of two, or eighths of one."""
+    power = max(1 << (length - 1).bit_length(), 8)
+    step = power // 8 if power > _FINE_FROM else power
+    return max(-(-length // step), 1) * step
+
+
+def for_whole_rows(target: ck.Target, width: int, dtype: DType, is_aligned: bool) -> RowConfig:
+    limits = for_target(LIMITS, target)
     nbytes, (least, most) = width * dtype.itemsize, limits.threads
     if width * compute_type(dtype).itemsize > limits.resident_bytes:
-        return _chunked(limits.long if nbytes <= LONG_BYTES else limits.longest, dtype)
+        config = _chunked(limits.long if nbytes <= LONG_BYTES else limits.longest, dtype)
+        return config._replace(kept=min(config.kept, -(-width // config.width)))
     # Short rows take 16 bytes a lane, or neighbouring lanes would not cover a cache line.
-    lanes = min(max(nbytes // limits.lane_bytes, min(nbytes // 16, 8), 1), most)
-    return RowConfig(max(least // lanes, 1), lanes, width, resident=True)
+    lanes = max(nbytes // limits.lane_bytes, min(nbytes // 16, 8), 1)
+    while lanes > most:
+        lanes //= 2
+    # An unaligned row needs a block of its own for wide accesses, and must fill a wave of it.
+    rows = max(least // lanes, 1) if is_aligned or lanes < target.wave_size else 1
+    return RowConfig(rows, lanes, width, resident=True)
 
 
 def for_parts(target: ck.Target, dtype: DType) -> RowConfig:
@@ -96,5 +110,5 @@ def count_parts(target: ck.Target, config: RowConfig, rows: int, length: int) ->
 
 
 def _chunked(chunking: Chunking, dtype: DType) -> RowConfig:
-    lanes, nbytes, kept, waves = chunking
-    return RowConfig(1, lanes, nbytes // dtype.itemsize, False, kept, waves)
+    lanes, nbytes, kept = chunking
+    return RowConfig(1, lanes, nbytes // dtype.itemsize, False, kept)

@@ -53,10 +53,8 @@ def _normalise(
     if config.resident:
         whole = rows.piece(0, rows.load(0, op.fill))
         scale = op.scaler(op.summarise(None, [whole, *ends], rows.across_lanes), eps)
-        rows.store(0, scale(whole.values), weight, bias)
+        rows.store(0, scale(whole), weight, bias)
     else:
-        if config.waves:
-            ck.set_waves_per_eu(config.waves)
         columns, kept = _columns(rows, is_split), _room_for_chunks(rows)
         summary = _pool_parts(op, parts) if is_split else _summarise(op, columns, ends, kept)
         scale = op.scaler(summary, eps)
@@ -66,7 +64,7 @@ def _normalise(
                 chunk = ck.load_tile(_place_in(kept, rows, column), rows.distribution)
             else:
                 chunk = rows.load(column, 0)
-            rows.store(column, scale(chunk.astype(rows.dtype)), weight, bias)
+            rows.store(column, scale(Piece(chunk.astype(rows.dtype))), weight, bias)
     rows.store_ends(ends, scale, weight, bias)
 
 

@@ -74,7 +74,7 @@ class Softmax(Normaliser):
 
     def scaler(self, summary: Summary, eps: Any) -> Scaler:
         top, scale = summary[0], 1 / summary[1]
-        return lambda x: self._exp(x - top) * scale
+        return lambda piece: self._exp(piece.values - top) * scale
 
     def _exp(self, x: Any) -> Any:
         # The bare instruction errs by far less than a 16-bit result's rounding.
@@ -115,7 +115,7 @@ class RmsNorm(Normaliser):
             unit = ck.where(overflows, self._shrink, unit)
             squares = ck.where(overflows, summary[1], squares)
         scale = ck.rsqrt(squares / self.rows.length + eps * unit * unit) * unit
-        return lambda x: x * scale
+        return lambda piece: piece.values * scale
 
 
 class LayerNorm(Normaliser):
@@ -133,7 +133,7 @@ class LayerNorm(Normaliser):
         count, share, size = self._rough_sums(before, pieces, pool)
         unit = ck.fmin(_unit_for(size), 1) if self.may_overflow else ck.cast(1, rows.dtype)
         pivot = share * unit * (1 / _SHARE) / ck.fmax(count, 1)
-        centred = [ck.where(inside, ck.fma(x, unit, -pivot), 0) for x, inside in pieces]
+        centred = [_centred(piece, unit, pivot) for piece in pieces]
         sums = [(rows.fold(x, ck.add), rows.dot(x, x)) for x in centred]
         if before:
             old_unit, old_pivot, total, squares, old_count, _, _ = before
@@ -169,7 +169,12 @@ class LayerNorm(Normaliser):
         # Scaled, `eps` must not vanish: it is all that a constant row has.
         least = ck.minimum(eps, self.limits.smallest_normal)
         scale = ck.rsqrt(variance + ck.maximum(eps * unit * unit, least))
-        return lambda x: (ck.fma(x, unit, -pivot) - mean) * scale
+        return lambda piece: (_centred(piece, unit, pivot) - mean) * scale
+
+
+def _centred(piece: Piece, unit: Any, pivot: Any) -> Any:
+    """The zeros past a row's end stay zeros, for one choice in each vector."""
+    return ck.fma(piece.values, unit, ck.where(piece.inside, -pivot, 0))
 
 
 def _sum(terms: Iterable[Any]) -> Any:

@@ -1,8 +1,8 @@
 """Wide accesses to a row that starts or ends in the middle of a vector.
 
-The chunks cover a body of whole vectors, which begins where a cache line of `out` does. The two
-ends are short, and a lane takes one element of them. An array whose vectors begin at other columns
-is read as the two aligned vectors around each one that is wanted:
+The chunks cover a body of whole vectors, which is aligned in `out`, if possible to a cache line.
+The two ends are short, and a lane takes one element of them. An array whose vectors begin at other
+columns is read as the two aligned vectors around each one that is wanted:
 
     out      . . . . . .|a b c d|e f g h|. . . .
     weight   . . .|. . . a|b c d e|f g h .|. . .
@@ -39,10 +39,11 @@ class UnalignedRow(Rows):
         self._x_row, self._out_row = _row_of(x), _row_of(out)
         vector = self._vector = self._edge_width = self.widest
         # Another array's vectors reach up to one vector further at each end, and stay in its row.
+        # The ends then have under `line + 3 * vector` elements, and each needs a lane.
         line = _LINE_BYTES // x.dtype.itemsize
+        line = line if line + 3 * vector <= config.lanes else vector
         self._start = vector + (-_place(self._out_row, vector, line) & line - 1)
         self.span = ck.assume((self.length - line - 2 * vector) & -vector, multiple=vector, low=0)
-        assert line + 3 * vector <= config.lanes
 
     def _around(self, row: Any) -> tuple[Any, Any]:
         """The column where the body's first aligned vector starts in `row`, and how early it is."""
@@ -90,13 +91,13 @@ class UnalignedRow(Rows):
         return [Piece(value.astype(self.dtype), column < self.length)]
 
     def store_ends(self, ends: Sequence[Piece], scale: Scaler, weight: Any, bias: Any) -> None:
-        ((value, inside),) = ends
-        column = self._end_column(inside)
+        (piece,) = ends
+        column = self._end_column(piece.inside)
         factors = (
             ck.load_scalar(x, column).astype(self.dtype) if is_array(x) else x
             for x in (weight, bias)
         )
-        result = affine(scale(value), *factors)
+        result = affine(scale(piece), *factors)
         ck.store_scalar(self._out_row, column, result.astype(self.stored_dtype))
 
 
