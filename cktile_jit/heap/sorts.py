@@ -150,11 +150,9 @@ def _sort_of_class(kind: Any) -> Sort | None:
         return Sort.DATA
     is_compilers = any(package_of(base) in ("numba", "llvmlite") for base in kind.__mro__)
     is_users = not (is_library_module(kind.__module__) or is_compilers)
-    if (is_users or kind in _PLAIN or is_layer(kind)) and native in (
-        object,
-        SimpleNamespace,
-        *_VALUES,
-    ):
+    is_users |= kind.__module__ == "types" and dataclasses.is_dataclass(kind)  # `make_dataclass`.
+    is_plain = is_users or kind in _PLAIN or is_layer(kind)
+    if is_plain and native in (object, SimpleNamespace, *_VALUES):
         is_frozen = dataclasses.is_dataclass(kind) and kind.__dataclass_params__.frozen  # type: ignore[union-attr]
         return Sort.RECORD if is_frozen else Sort.HOLDER
     if is_compilers or (is_fixed(kind) and any("__call__" in vars(base) for base in kind.__mro__)):
