@@ -97,7 +97,7 @@ def scaled_cast(source: DType, result: DType, count: int = 1) -> Intrinsic:
 
 
 def slow_step(source: DType, result: DType, target: Target) -> str | None:
-    """What a cast does element by element in software, at eight instructions or more for each."""
+    """What a cast does element by element in software, at six instructions or more for each."""
     if (
         result in MINIFLOATS
         and result in EXACT_IN_HALVES
