@@ -157,6 +157,7 @@ from cktile_jit.tile.scaling import quantise as quantise
 from cktile_jit.tile.scan import block_tile_scan as block_tile_scan
 from cktile_jit.tile.schedule import sched_barrier as sched_barrier
 from cktile_jit.tile.schedule import sched_group_barrier as sched_group_barrier
+from cktile_jit.tile.schedule import sched_idle as sched_idle
 from cktile_jit.tile.schedule import sched_pin as sched_pin
 from cktile_jit.tile.schedule import set_wave_priority as set_wave_priority
 from cktile_jit.tile.schedule import set_waves_per_eu as set_waves_per_eu

@@ -60,6 +60,10 @@ def is_anchor(instruction: ir.Instruction) -> bool:
     return instruction.opname == _ANCHOR
 
 
+def is_use(instruction: ir.Instruction) -> bool:
+    return instruction.opname == _USE
+
+
 def note(builder: ir.IRBuilder, text: str) -> None:
     """Leave a comment for `check_assembly`."""
     llvm.verbatim(builder, VOID, f'call void asm sideeffect "{NOTE}{text}", ""() {_IMMOVABLE}')

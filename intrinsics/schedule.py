@@ -82,6 +82,12 @@ def sched_pin(words: int = 1) -> Intrinsic:
 
 
 @cache
+def nop(states: int) -> Intrinsic:
+    """The wave issues nothing for so many turns, which count among an instruction's wait states."""
+    return _hint("s.nop", I16(_checked("the wait states", states, 1, 8) - 1))
+
+
+@cache
 def setprio(priority: int) -> Intrinsic:
     """Among the waves of a SIMD, the one of highest priority issues first."""
     return _hint("s.setprio", I16(_checked("a wave's priority", priority, 0, 3)))

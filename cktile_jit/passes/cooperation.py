@@ -75,8 +75,29 @@ def _thin_anchors(block: ir.Block, leaving: set[ir.Value]) -> None:
                 each for each in instruction.operands if isinstance(each, ir.Instruction)
             )
     needed = [anchor for anchor in anchors if _anchored(anchor) in leaving]
-    # At the end of its block, an anchor has nothing left to hold back.
-    block.instructions[:-1] = [*reversed(body), *reversed(needed)]
+    block.instructions[:-1] = _with_anchors(body[::-1], needed[::-1])
+
+
+def _with_anchors(
+    body: list[ir.Instruction], anchors: list[ir.Instruction]
+) -> list[ir.Instruction]:
+    """Anchors go where they hold nothing back: at the end, or beside a pin after their value's use.
+
+    The second frees the registers of a result that the block has finished with.
+    """
+    unused = {_anchored(anchor): anchor for anchor in anchors}
+    words = {anchor.operands[0] for anchor in anchors}
+    placed: list[ir.Instruction] = []
+    ready: list[ir.Instruction] = []
+    for instruction in body:
+        if pins.is_use(instruction):
+            placed += ready
+            ready = []
+        elif instruction not in words:
+            operands = (x for x in instruction.operands if isinstance(x, ir.Instruction))
+            ready += [unused.pop(each) for each in operands if each in unused]
+        placed.append(instruction)
+    return [*placed, *ready, *unused.values()]
 
 
 def _anchored(anchor: ir.Instruction) -> ir.Instruction:

@@ -46,6 +46,11 @@ def sched_pin(*values: Any) -> None:
             call(schedule.sched_pin(run), words.pack(range(start, start + run)))
 
 
+def sched_idle(turns: int) -> None:
+    """Issue nothing for 1 to 8 turns. Beside a matrix instruction, such wait states are free."""
+    call(schedule.nop(as_int(turns, "turns")))
+
+
 def set_wave_priority(priority: int) -> None:
     """0 to 3. Among the waves of a SIMD, the one of highest priority issues first."""
     call(schedule.setprio(as_int(priority, "the priority")))
