@@ -21,6 +21,7 @@ nav:
       - launching.md
       - ops.md
       - torch.md
+      - quantised.md
       - targets.md
       - toolchains.md
   - Inspect:

@@ -11,6 +11,7 @@ from cktile_jit.pipelines.attention_tables import (
 from cktile_jit.pipelines.callbacks import asks_for
 from cktile_jit.pipelines.epilogue import in_pieces, store_shuffled
 from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
+from cktile_jit.pipelines.groups import GroupTile, most_row_tiles, place_group_tile
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
 from cktile_jit.pipelines.outlines import attention_outline, gemm_outline
 from cktile_jit.pipelines.products import PlainProduct, accumulator_for, instructions_for
@@ -21,6 +22,8 @@ from cktile_jit.pipelines.routes import (
     route_by_runs,
     straight_route,
 )
+from cktile_jit.pipelines.scaled import ScaledPipeline, way_for
+from cktile_jit.pipelines.scales import Format
 from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
 from cktile_jit.pipelines.streams import (
@@ -39,6 +42,7 @@ from cktile_jit.pipelines.tables import (
     for_target,
     nearest_tile,
 )
+from cktile_jit.pipelines.thin import ThinPipeline
 from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave, weave
 from cktile_jit.pipelines.walks import Walk, count_steps
 
@@ -52,15 +56,19 @@ __all__ = [
     "VECTOR_BYTES",
     "AttentionPipeline",
     "AttentionTile",
+    "Format",
     "GemmPipeline",
     "GemmTile",
+    "GroupTile",
     "OnlineSoftmax",
     "PingPong",
     "PlainProduct",
     "Room",
     "Route",
+    "ScaledPipeline",
     "SplitSoftmax",
     "Stream",
+    "ThinPipeline",
     "Walk",
     "accumulator_for",
     "asks_for",
@@ -81,8 +89,10 @@ __all__ = [
     "instructions_for",
     "interleave",
     "lies_along_k",
+    "most_row_tiles",
     "nearest_tile",
     "panelled_route",
+    "place_group_tile",
     "place_tile",
     "rounded_weights",
     "route_by_runs",
@@ -90,5 +100,6 @@ __all__ = [
     "store_shuffled",
     "straight_route",
     "unravel",
+    "way_for",
     "weave",
 ]

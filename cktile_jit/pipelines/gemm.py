@@ -135,17 +135,21 @@ class GemmPipeline:
     @property
     def a(self) -> ck.Distribution:
         """The distribution in which a gather window of A is read: (m, k)."""
-        return _repeated(self._reading(0, self.a_dtype), self._parts, 0)
+        return self.gathering(0, self.a_dtype)
 
     @property
     def b(self) -> ck.Distribution:
         """The distribution in which a gather window of B is read: (n, k)."""
-        return _repeated(self._reading(1, self.b_dtype), self._parts, 0)
+        return self.gathering(1, self.b_dtype)
 
     @property
     def c(self) -> ck.Distribution:
         """The distribution of the sums: (m, n). A lane's run along n where the target allows."""
         return _repeated(_repeated(self.product.c, self._parts, 1), self._parts, 0)
+
+    def gathering(self, side: int, dtype: DType, depth: int | None = None) -> ck.Distribution:
+        """`.a` (side 0) or `.b`, for a window that has another type or fewer columns."""
+        return _repeated(self._reading(side, dtype, depth), self._parts, 0)
 
     @property
     def _parts(self) -> int:
@@ -169,7 +173,7 @@ class GemmPipeline:
         self._note_fallbacks()
         count, schedule = count_steps(windows, steps), SCHEDULES[self.schedule]
         windows = emptied(a, unless=steps > 0), emptied(b, unless=steps > 0)
-        walks = [[Walk(part, count) for part in _cut(each, self._parts)] for each in windows]
+        walks = [[Walk(part, count) for part in cut_rows(each, self._parts)] for each in windows]
         routes = [self._route(side, windows[side]) for side in (0, 1)]
 
         widened = instructions_for(self.target, self.a_dtype, self.b_dtype).widened
@@ -213,13 +217,7 @@ class GemmPipeline:
         return route._replace(distribution=self._reading(side, dtype)) if along_k else route
 
     def _check_call(self, windows: Sequence[Any], functions: Sequence[Prepare], steps: Any) -> None:
-        if (target := ck.current_target()) != self.target:
-            raise ck.TileError(
-                f"this GemmPipeline is for {self.target}, but the kernel is for {target}; "
-                "make it inside the kernel, without `target=`"
-            )
-        if not is_integer(kind_of(steps).dtype):
-            raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")
+        check_steps(self, steps)
         for side, (name, dtype) in enumerate((("a", self.a_dtype), ("b", self.b_dtype))):
             window, function = windows[side], functions[side]
             rows, depth = self.block[side], self.block[2]
@@ -247,6 +245,17 @@ class GemmPipeline:
             ck.note_fallback(f"{missing}, so both are widened, exactly, to {widened}")
 
 
+def check_steps(pipeline: Any, steps: Any) -> None:
+    """Refuse a call of a pipeline for another target, or for a number of steps that is none."""
+    if (target := ck.current_target()) != pipeline.target:
+        raise ck.TileError(
+            f"this {type(pipeline).__name__} is for {pipeline.target}, but the kernel is for "
+            f"{target}; make it inside the kernel, without `target=`"
+        )
+    if not is_integer(kind_of(steps).dtype):
+        raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")
+
+
 def check_types(user: str, a: DType, b: DType) -> None:
     """Refuse operands that cannot be multiplied."""
     for dtype in (a, b):
@@ -268,7 +277,8 @@ def check_schedule(name: Any) -> None:
         raise ck.TileError(f"there is no schedule {name!r}; use one of {names}")
 
 
-def _cut(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
+def cut_rows(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
+    """The window in equal parts, one above another."""
     rows = window.lengths[0] // parts
     return [window[part * rows : (part + 1) * rows, :] for part in range(parts)]
 

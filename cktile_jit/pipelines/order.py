@@ -25,15 +25,16 @@ def place_tile(counts: Sequence[Any], block: Any = None, group: int = 8) -> tupl
     return *batch, ck.assume(top + below, low=0), column
 
 
-def block_by_chiplet() -> Any:
+def block_by_chiplet(blocks: Any = None) -> Any:
     """A number for this block, among those along axis 0, such that each chiplet has a run of them.
 
-    The hardware deals blocks to chiplets in turn, and each has an L2 of its own.
+    The hardware deals blocks to chiplets in turn, and each has an L2 of its own. If only the first
+    `blocks` have work, theirs are the numbers below that.
     """
     chiplets = for_target(FAMILIES, ck.current_target()).chiplets
     if chiplets == 1:
         return ck.block_id(0)
-    share, spare = divmod(ck.grid_size(0), chiplets)
+    share, spare = divmod(ck.grid_size(0) if blocks is None else blocks, chiplets)
     turn, chiplet = divmod(ck.block_id(0), chiplets)
     return ck.assume(chiplet * share + ck.minimum(chiplet, spare) + turn, low=0)
 

@@ -64,7 +64,7 @@ def instructions_for(target: ck.Target, a: DType, b: DType) -> Instructions:
         ops = tuple(
             op
             for op in ck.mma_ops(target, types[0])
-            if (op.a_dtype, op.b_dtype) == (types[::-1] if _runs_along_m(op) else types)
+            if (op.a_dtype, op.b_dtype) == (types[::-1] if runs_along_m(op) else types)
             and op.c_dtype == accumulator_for(a)
             and not op.on_request
         )
@@ -123,13 +123,13 @@ def _product(
         fragment,
         op=op.name,
         waves=waves,
-        transposed_c=_runs_along_m(op),
+        transposed_c=runs_along_m(op),
         # `ldmatrix` takes no doubles, so on every target a lane reads two of them at once.
         k_pack=2 if a.itemsize == 8 and depth % 8 == 0 else None,
         target=target,
     )
 
 
-def _runs_along_m(op: ck.MmaOp) -> bool:
+def runs_along_m(op: ck.MmaOp) -> bool:
     """Whether a lane's neighbouring sums lie down a column, so that C is better transposed."""
     return op.c.element_digits[-1].dim == 0

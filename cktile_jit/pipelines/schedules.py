@@ -44,6 +44,8 @@ class Loop(NamedTuple):
     slices: range
     steps: Any
     waves: int
+    #: Gives the sums for what the product gave. Ping-pong calls it once the products have ended.
+    settle: Callable[[Any], Any] = lambda sums: sums
 
 
 def lockstep(loop: Loop) -> Any:
@@ -184,6 +186,10 @@ class _Quadrants:
             if is_done:
                 self.fragments[part] = None
 
+    def settle(self, cluster: int) -> None:
+        row, column = divmod(cluster, 2)
+        self.sums[row][column] = self.loop.settle(self.sums[row][column])
+
     def accesses(self, cluster: int) -> list[ck.InstructionClass]:
         """The instructions of `read` and `refill`."""
         (read, _), (filled, _) = self._half(0, cluster), self._half(0, cluster - 1)
@@ -206,10 +212,13 @@ def ping_pong(loop: Loop) -> Any:
             quadrants.read(step, cluster)
             ck.sched_barrier()
             quadrants.refill(step, cluster)
+            if cluster:
+                quadrants.settle(cluster - 1)
             quadrants.wait()
             turns.to_products()
             quadrants.multiply(cluster)
             turns.to_memory()
+        quadrants.settle(3)
     turns.end()
     return quadrants.joined()
 

@@ -70,7 +70,13 @@ def emptied(window: ck.TileWindow, unless: Any) -> ck.TileWindow:
     """The window on a view that has no rows, and so gives zeros, unless a condition holds."""
     if unless is True:
         return window
-    rows, depth = window.view.lengths
-    some = ck.make_slice_transform(rows, 0, ck.where(unless, rows, 0))
-    transforms = some, ck.make_pass_through_transform(depth)
-    return replace(window, view=ck.transform_tensor_view(window.view, transforms, [0, 1], [0, 1]))
+    return replace(
+        window, view=first_rows(window.view, ck.where(unless, window.view.lengths[0], 0))
+    )
+
+
+def first_rows(view: ck.TensorView, count: Any) -> ck.TensorView:
+    """A 2-D view, cut short. It must have that many rows."""
+    rows, depth = view.lengths
+    transforms = ck.make_slice_transform(rows, 0, count), ck.make_pass_through_transform(depth)
+    return ck.transform_tensor_view(view, transforms, [0, 1], [0, 1])

@@ -32,22 +32,16 @@ def matmul_kernel(
     bm, bn, bk = pipeline.block
     out_view = ck.make_naive_tensor_view(out)
     out_view = out_view[ck.block_id(1)] if is_split else out_view
-    *batches, m, n = _with_axes(out_view, axes.missing).lengths
+    *batches, m, n = with_axes(out_view, axes.missing).lengths
     *batch, row, column = pipelines.place_tile([*batches, ck.ceil_div(m, bm), ck.ceil_div(n, bn)])
 
-    a_view = _matrix(_with_axes(ck.make_naive_tensor_view(a), [-2] * (a.ndim == 1)), batch)
-    b_view = _matrix(_with_axes(ck.make_naive_tensor_view(b), [-1] * (b.ndim == 1)), batch)
-    k, steps = 0, max(ck.ceil_div(a_view.lengths[1], bk), 1)
-    if is_split:
-        steps = ck.assume(ck.ceil_div(steps, out.shape[0]), low=1)
-        k = ck.assume(ck.block_id(1) * steps, low=0, high=2**30 // bk) * bk
+    a_view = matrix_of(with_axes(ck.make_naive_tensor_view(a), [-2] * (a.ndim == 1)), batch)
+    b_view = matrix_of(with_axes(ck.make_naive_tensor_view(b), [-1] * (b.ndim == 1)), batch)
+    k, steps = part_of_k(a_view.lengths[1], bk, out.shape[0] if is_split else None)
     a_window = ck.make_tile_window(a_view, (bm, bk), (row * bm, k))
     b_window = ck.make_tile_window(b_view.T, (bn, bk), (column * bn, k))
     sums = pipeline(a_window, b_window, steps)
-    is_light = epilogue is None and axes.bias != (True, True)
-    for (top, left), piece in [((0, 0), sums)] if is_light else pipelines.in_pieces(sums):
-        origin = row * bm + top, column * bn + left
-        _finish(piece, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
+    finish(sums, out_view, (bias, x0, x1, x2, x3), batch, (row * bm, column * bn), axes, epilogue)
 
 
 @ck.tile_kernel
@@ -57,18 +51,18 @@ def sum_parts_kernel(
 ) -> None:  # fmt: skip
     """Add up the parts of a split K, always in one order, so that results repeat bit for bit."""
     out_view = ck.make_naive_tensor_view(out)
-    batch, origin = _place_in_rows(_with_axes(out_view, axes.missing), SUM_TILE)
+    batch, origin = _place_in_rows(with_axes(out_view, axes.missing), SUM_TILE)
     distribution = ck.coalesced_distribution(SUM_TILE, parts.dtype, STREAM_WAVES)
     acc = ck.full(distribution, 0, sums)
 
     def load(part: Any) -> ck.DistributedTensor:
-        view = _matrix(_with_axes(ck.make_naive_tensor_view(parts)[part], axes.missing), batch)
+        view = matrix_of(with_axes(ck.make_naive_tensor_view(parts)[part], axes.missing), batch)
         return ck.load_tile(ck.make_tile_window(view, SUM_TILE, origin, distribution))
 
     # Several loads are in flight at once. Those past the last part give zeros.
     for first in range(0, parts.shape[0], PARTS_IN_FLIGHT):
         acc = sum([load(first + part) for part in range(PARTS_IN_FLIGHT)], acc)
-    _finish(acc, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
+    finish(acc, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
 
 
 @ck.tile_kernel
@@ -81,13 +75,24 @@ def pack_kernel(operand: Any, packed: Any, *, by_columns: bool) -> None:
         )
     views = [ck.make_naive_tensor_view(array) for array in (operand, packed)]
     batch, origin = _place_in_rows(views[1], PACK_TILE)
-    source, destination = (ck.make_tile_window(_matrix(v, batch), PACK_TILE, origin) for v in views)
+    source, destination = (
+        ck.make_tile_window(matrix_of(v, batch), PACK_TILE, origin) for v in views
+    )
     rows = ck.coalesced_distribution(PACK_TILE, packed.dtype, STREAM_WAVES)
     tile = ck.load_tile(source, rows.permuted((1, 0)) if by_columns else rows)
     ck.store_tile(destination, ck.convert_tile(tile.astype(packed.dtype), rows))
 
 
-def _finish(
+def part_of_k(length: Any, depth: int, parts: Any = None) -> tuple[Any, Any]:
+    """Where a block starts along K, and its steps. Blocks along axis 1 take the `parts`, if any."""
+    steps = ck.maximum(ck.ceil_div(length, depth), 1)
+    if parts is None:
+        return 0, steps
+    steps = ck.assume(ck.ceil_div(steps, parts), low=1)
+    return ck.assume(ck.block_id(1) * steps, low=0, high=2**30 // depth) * depth, steps
+
+
+def finish(
     sums: Any,
     out: Any,
     operands: Sequence[Any],
@@ -97,12 +102,21 @@ def _finish(
     epilogue: Epilogue,
 ) -> None:
     """Store `epilogue(sums + bias, *extras)`, where `operands` are the bias and the extras."""
+    is_light = epilogue is None and axes.bias != (True, True)
+    for (top, left), piece in [((0, 0), sums)] if is_light else pipelines.in_pieces(sums):
+        corner = origin[0] + top, origin[1] + left
+        _finish_piece(piece, out, operands, batch, corner, axes, epilogue)
 
+
+def _finish_piece(
+    sums: Any, out: Any, operands: Sequence[Any], batch: Sequence[Any], origin: Sequence[Any],
+    axes: Axes, epilogue: Epilogue,
+) -> None:  # fmt: skip
     def broadcast(array: Any, varies: Varies | None) -> Any:
         if varies is None:
             return array  # A number.
-        view = _with_axes(ck.make_naive_tensor_view(array), range(-out.ndim, -array.ndim))
-        view = _matrix(_with_axes(view, axes.missing), batch)
+        view = with_axes(ck.make_naive_tensor_view(array), range(-out.ndim, -array.ndim))
+        view = matrix_of(with_axes(view, axes.missing), batch)
         distribution, corner = sums.distribution, list(origin)
         for axis in (axis for axis in (0, 1) if not varies[axis]):
             distribution, corner[axis] = distribution.reduced(axis).expanded(axis), 0
@@ -124,7 +138,7 @@ def _finish(
             result = ck.where(ck.full(sums.distribution, True, ck.bool_), result, result)
         sums = result
 
-    matrix = _matrix(_with_axes(out, axes.missing), batch)
+    matrix = matrix_of(with_axes(out, axes.missing), batch)
     window = ck.make_tile_window(matrix, sums.lengths, origin)
     pipelines.store_shuffled(window, sums.astype(out.dtype))
 
@@ -137,14 +151,14 @@ def _place_in_rows(view: ck.TensorView, tile: tuple[int, int]) -> tuple[Any, tup
     return batch, (row * tile[0], column * tile[1])
 
 
-def _matrix(view: ck.TensorView, batch: Sequence[Any]) -> Any:
+def matrix_of(view: ck.TensorView, batch: Sequence[Any]) -> Any:
     """One matrix of a stack, whose leading dimensions broadcast as in NumPy."""
     leading = view.lengths[:-2]
     own = zip(batch[len(batch) - len(leading) :], leading, strict=True)
     return view[tuple(ck.where(length == 1, 0, index) for index, length in own)]
 
 
-def _with_axes(view: ck.TensorView, axes: Sequence[int]) -> ck.TensorView:
+def with_axes(view: ck.TensorView, axes: Sequence[int]) -> ck.TensorView:
     """The view with new dimensions of length 1, counted from the end, as `np.expand_dims`."""
     if not axes:
         return view

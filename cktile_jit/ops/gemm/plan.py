@@ -60,11 +60,12 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     ops, widened = instructions_for(target, a.dtype, b.dtype)
     tiles = for_target(FAMILIES, target).tiles if ops else PLAIN_TILES
     itemsize = (widened or a.dtype).itemsize
+    is_crowded = any(source.is_large or source.is_costly for source in (a, b))
     # Narrow loads take a register and an address for each element, and sums of doubles take two.
     if not (a.is_wide and b.is_wide) or itemsize == 8:
         small = (tile for tile in tiles if tile.m * tile.n <= 64 * 64)
         tiles = tuple(tile._replace(k_bytes=min(tile.k_bytes, 32 * itemsize)) for tile in small)
-    elif widened or a.is_large or b.is_large or (itemsize == 1 and not (a.along_k and b.along_k)):
+    elif widened or is_crowded or (itemsize == 1 and not (a.along_k and b.along_k)):
         tiles = tuple(tile for tile in tiles if tile.room >= Room.PLENTY)
     elif not a.along_k:
         tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_TRANSPOSE)

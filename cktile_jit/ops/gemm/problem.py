@@ -36,6 +36,8 @@ class Source(NamedTuple):
     is_wide: bool
     #: Whether it spans 2 GiB, so that its offsets need 64 bits.
     is_large: bool = False
+    #: Whether unpacking it, or its scales, take many registers.
+    is_costly: bool = False
 
 
 class Sizes(NamedTuple):
