@@ -46,14 +46,16 @@ def run() -> Iterator[Figure | Skipped]:
             yield figure(f"{name}, {target}", target, call, [] if why else peers())
 
 
-def figure(title: str, target: str, call: Callable[[], Any], peers: list[Any]) -> Figure:
+def figure(
+    title: str, target: str, call: Callable[[], Any], peers: list[Any], what: str = "float16"
+) -> Figure:
     with ck.dry_run(target) as dry:
         call()
     [kernel] = (launch.kernel for launch in dry.launches)
     timing = kernel.report().timing
     assert timing and not kernel.spills and not kernel.hazards
     values = {"cktile_jit": 100 * timing.matrix_use}
-    note = f"modelled, and no speed; float16; {kernel.toolchain}; ours is bound by {timing.bound}"
+    note = f"modelled, and no speed; {what}; {kernel.toolchain}; ours is bound by {timing.bound}"
     environments = ENVIRONMENTS.get(kernel.target.family, [{}])
     if tried := [_try(target, *pair) for pair in product(peers, environments)]:
         best = max(tried)

@@ -1,0 +1,132 @@
+"""Products with scales, groups and narrow weights: modelled for AMD, and timed on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+import cktile_jit as ck
+from benchmarks import Figure, Skipped, missing
+from benchmarks.matmul import SIZE
+from benchmarks.pipe import figure
+from cktile_jit.runtime import target_for
+
+CDNA, RDNA = ("gfx942", "gfx950"), ("gfx1100", "gfx1201")
+GROUPS, GROUP_ROWS = 8, 1024
+#: The up projection of an 8-billion-parameter Llama, and the rows that share a scale.
+K, N, GROUP = 4096, 14336, 128
+#: Triton's name for each, its title, and the blocks of `a` and `b` along (rows, k).
+SCALED = {
+    "rows": ("fp8, a scale for each row and column", (1, SIZE), (1, SIZE)),
+    "blocks": ("fp8, scales of 1x128 and 128x128", (1, 128), (128, 128)),
+    "e4m3": ("MXFP8", (1, 32), (1, 32)),
+    "e2m1": ("MXFP4", (1, 32), (1, 32)),
+}
+
+
+def run() -> Iterator[Figure | Skipped]:
+    if why := missing("gpu", "torch"):
+        yield Skipped("the speed of 4-bit weights", why)
+    else:
+        yield from speeds()
+    if why := missing("triton"):
+        yield Skipped("Triton's matrix pipe", why)
+    for target, kind in product(CDNA, SCALED):
+        if kind in ("rows", "blocks") or any(op.a_scale for op in ck.mma_ops(target)):
+            peers = [] if why else triton_settings(target, kind)
+            title = f"{SCALED[kind][0]}, {target}"
+            yield figure(title, target, partial(scaled, target, kind), peers, f"{SIZE}^3")
+    yield from map(grouped, CDNA + RDNA)
+    yield from map(weights, RDNA)
+
+
+def scaled(target: str, kind: str) -> None:
+    is_fnuz = "fp8_fnuz" in ck.get_target(target).features
+    a = np.empty((SIZE, SIZE), ck.float8_e4m3fnuz if is_fnuz else ck.float8_e4m3fn)
+    a = np.empty((SIZE, SIZE // 2), np.uint8) if kind == "e2m1" else a
+    dtype = ck.float32 if kind in ("rows", "blocks") else ck.float8_e8m0fnu
+    a_scale, b_scale = (np.empty((SIZE // x, SIZE // y), dtype) for x, y in SCALED[kind][1:])
+    ck.ops.matmul(a, a.T, a_scale=a_scale, b_scale=b_scale.T, out_dtype=ck.bfloat16)
+
+
+def triton_settings(target: str, kind: str) -> list[Any]:
+    from benchmarks.peers.triton_gemm import AMD_OPTIONS
+    from benchmarks.peers.triton_scaled import compile_scaled
+
+    tiles = ((256, 256, 128), 8), ((256, 128, 128), 8), ((128, 128, 128), 4)
+    return [
+        partial(compile_scaled, target, kind, block=block, waves=waves, **options)
+        for (block, waves), options in product(tiles, AMD_OPTIONS[ck.get_target(target).family][:2])
+    ]
+
+
+def launch_of(target: str, call: Callable[[], Any]) -> Any:
+    with ck.dry_run(target) as dry:
+        call()
+    [launch] = dry.launches
+    assert not launch.kernel.spills and not launch.kernel.hazards
+    return launch
+
+
+def grouped(target: str) -> Figure:
+    a = np.empty((GROUPS * GROUP_ROWS, SIZE), ck.bfloat16)
+    b = np.empty((GROUPS, SIZE, SIZE), ck.bfloat16).swapaxes(1, 2)
+    ends = np.arange(1, GROUPS + 1, dtype=np.int32) * GROUP_ROWS
+    calls = {
+        "cktile_jit grouped_matmul": partial(ck.ops.grouped_matmul, a, b, ends),
+        "cktile_jit matmul": partial(ck.ops.matmul, a, b[0]),
+    }
+    timings = {name: launch_of(target, call).kernel.report().timing for name, call in calls.items()}
+    return Figure(
+        f"{GROUPS} groups of {GROUP_ROWS} rows, {target}",
+        "per cent of cycles with the matrix pipe busy",
+        {name: 100 * timing.matrix_use for name, timing in timings.items()},
+        "higher",
+        f"modelled, and no speed; bfloat16; n and k are {SIZE}",
+    )
+
+
+def weights(target: str, rows: int = 16) -> Figure:
+    a, scales = np.empty((rows, K), ck.bfloat16), np.empty((K // GROUP, N), ck.bfloat16)
+    words, zeros = np.empty((K // 8, N), np.int32), np.empty(scales.shape, np.uint8)
+    narrow = ck.ops.Quantised(words, scales, zeros, ck.uint4)
+    timing = launch_of(target, partial(ck.ops.matmul, a, narrow)).timing
+    with ck.dry_run(target) as dry:
+        ck.ops.matmul(a, np.empty((N, K), ck.bfloat16).T)
+    values = {
+        "cktile_jit, unpacking and products": timing.compute_cycles,
+        "cktile_jit, memory": timing.memory_cycles,
+        "cktile_jit, whole launch": timing.cycles,
+        "cktile_jit, bfloat16 weights": sum(launch.timing.cycles for launch in dry.launches),
+    }
+    title, note = f"4-bit weights, {rows}x{K}x{N}, {target}", "modelled; GPTQ's layout"
+    return Figure(title, "thousand cycles", {x: y / 1000 for x, y in values.items()}, note=note)
+
+
+def speeds() -> Iterator[Figure]:
+    import torch
+
+    torch.manual_seed(0)
+    w = torch.randn(N, K, device="cuda").bfloat16()
+    stored = ck.ops.quantise(w, ck.uint4, (1, GROUP), scale_dtype=ck.bfloat16)
+    codes = torch.stack([stored.elements & 15, stored.elements >> 4], -1).reshape(N, -1, GROUP)
+    exact = ((codes.double() - stored.zero[..., None]) * stored.scale[..., None]).reshape(N, K)
+    layouts = {
+        "cktile_jit, GPTQ's layout": ck.ops.repack(stored.T),
+        "cktile_jit, along k": stored.T,
+    }
+    for rows in (1, 4, 16, 32):
+        a, out = torch.randn(rows, K, device="cuda").bfloat16(), w.new_empty(rows, N)
+        calls = {name: partial(ck.ops.matmul, a, b, out) for name, b in layouts.items()}
+        expected = a.double() @ exact.T
+        for call in calls.values():
+            out.fill_(torch.nan)
+            assert (call() - expected).abs().max() < 2**-8 * expected.abs().max()
+        calls["torch, bfloat16"] = partial(torch.matmul, a, w.T, out=out)
+        values = {name: 1e6 * ck.do_bench(call, like=a).seconds for name, call in calls.items()}
+        note = f"run on {target_for(a)}; zero points and groups of {GROUP}; caches flushed"
+        yield Figure(f"4-bit weights, {rows}x{K}x{N}", "us", values, note=note)
