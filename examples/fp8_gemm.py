@@ -1,77 +1,59 @@
-"""An fp8 GEMM with a scale for each row of the activations and of the weights.
+"""An fp8 GEMM with DeepSeek-V3's scales: 1x128 for the activations, and 128x128 for the weights.
 
 gfx942 multiplies float8_e4m3fnuz, while gfx950 and RDNA4 multiply float8_e4m3fn, so the host
-quantises to whichever the target has. A target with no fp8 instruction here (gfx90a, RDNA3, NVIDIA)
-still reads a byte an element, and widens to float16 in registers, which is exact.
+quantises to whichever the target has. On a target with no fp8 instruction here (gfx90a, RDNA3,
+NVIDIA) the pipeline still reads a byte an element, and widens it exactly.
 """
 
-import ml_dtypes
 import numpy as np
 
 import cktile_jit as ck
+from cktile_jit.pipelines import Format, ScaledPipeline, place_tile, store_shuffled
 
-
-def multiplies(dtype):
-    return any(op.a_dtype == dtype for op in ck.mma_ops(ck.current_target()))
+X_BLOCK, W_BLOCK = (1, 128), (128, 128)
+view = ck.make_naive_tensor_view
 
 
 @ck.tile_kernel
-def fp8_kernel(x, x_scale, w, w_scale, out, *, block, waves):
-    """out = (x * x_scale[:, None]) @ (w * w_scale[:, None]).T"""
-    (bm, bn, bk), dtype = block, x.dtype
-    if not multiplies(dtype):
-        ck.note_fallback(f"no matrix instruction takes {dtype}, so it is widened to float16")
-        dtype = ck.float16
-    fragment = (bm // waves[0], bn // waves[1], bk)
-    mma = ck.WaveWiseMma(dtype, dtype, ck.float32, fragment, waves=waves, transposed_c=True)
-    m0, n0 = ck.block_id(1) * bm, ck.block_id(0) * bn
-
-    def window(array, lengths, origin):
-        return ck.make_tile_window(ck.make_naive_tensor_view(array), lengths, origin)
-
-    def rows(array, count, origin):
-        copy = ck.coalesced_distribution((count, bk), array.dtype, waves)
-        return ck.load_tile(window(array, (count, bk), origin), copy).astype(dtype)
-
-    x_lds = ck.make_lds_view((bm, bk), dtype, swizzle=True)
-    w_lds = ck.make_lds_view((bn, bk), dtype, swizzle=True)
-    acc = ck.full(mma.c, 0, ck.float32)
-    for k in range(0, x.shape[1], bk):
-        ck.store_tile(x_lds, rows(x, bm, (m0, k)))
-        ck.store_tile(w_lds, rows(w, bn, (n0, k)))
-        ck.block_sync_lds()
-        acc = mma(ck.load_tile(x_lds, mma.a), ck.load_tile(w_lds, mma.b), acc)
-        ck.block_sync_lds()
-
-    # A reduced distribution gives each lane the scales of just its own rows, or columns.
-    acc *= ck.load_tile(window(x_scale, (bm,), (m0,)), mma.c.reduced(1))[:, None]
-    acc *= ck.load_tile(window(w_scale, (bn,), (n0,)), mma.c.reduced(0))[None, :]
-    ck.store_tile(window(out, (bm, bn), (m0, n0)), acc.astype(out.dtype))
+def fp8_kernel(x, x_scale, w, w_scale, out, *, block):
+    """out = (x * x_scale) @ (w * w_scale).T, with each scale spread over its block."""
+    (bm, bn, bk), (m, n) = block, out.shape
+    row, column = place_tile([ck.ceil_div(m, bm), ck.ceil_div(n, bn)])
+    formats = Format(x.dtype, x_scale.dtype, X_BLOCK), Format(w.dtype, w_scale.dtype, W_BLOCK)
+    sums = ScaledPipeline(*formats, block)(
+        ck.make_tile_window(view(x), (bm, bk), (row * bm, 0)),
+        ck.make_tile_window(view(w), (bn, bk), (column * bn, 0)),
+        ck.ceil_div(x.shape[1], bk),
+        a_scale=view(x_scale),
+        b_scale=view(w_scale),
+    )
+    store_shuffled(ck.make_tile_window(view(out), (bm, bn), (row * bm, column * bn)), sums)
 
 
-def quantise(matrix):
-    """The target's fp8 elements, and for each row the scale that restores them."""
-    dtype = ck.float8_e4m3fnuz if multiplies(ck.float8_e4m3fnuz) else ck.float8_e4m3fn
-    scale = np.abs(matrix).max(axis=1).astype(np.float32) / float(ml_dtypes.finfo(dtype).max)
-    scale[scale == 0] = 1
-    return (matrix / scale[:, None]).astype(dtype), scale
-
-
-def fp8_gemm(x, x_scale, w, w_scale, block=(64, 64, 64), waves=(2, 2)):
+def fp8_gemm(x, x_scale, w, w_scale, block=(64, 64, 128)):
     out = np.empty((len(x), len(w)), np.float32)
-    grid = (ck.ceil_div(len(w), block[1]), ck.ceil_div(len(x), block[0]))
-    fp8_kernel.launch(grid, x, x_scale, w, w_scale, out, block=block, waves=waves)
+    grid = ck.ceil_div(len(x), block[0]) * ck.ceil_div(len(w), block[1])
+    fp8_kernel.launch(grid, x, x_scale, w, w_scale, out, block=block)
     return out
 
 
-def dequantise(elements, scale):
-    return elements.astype(np.float64) * scale[:, None]
+def quantise(matrix, block):
+    """The target's fp8 elements, and their blocks' scales."""
+    is_fnuz = bool(ck.mma_ops(ck.current_target(), ck.float8_e4m3fnuz))
+    found = ck.ops.quantise(matrix, ck.float8_e4m3fnuz if is_fnuz else ck.float8_e4m3fn, block)
+    return found.elements, found.scale
+
+
+def dequantise(elements, scale, block):
+    spread = scale.repeat(block[0], axis=0).repeat(block[1], axis=1)
+    return elements.astype(np.float64) * spread[: elements.shape[0], : elements.shape[1]]
 
 
 def main():
     rng = np.random.default_rng(0)
-    x, w = (quantise(rng.standard_normal((rows, 336))) for rows in (100, 200))
-    expected = dequantise(*x) @ dequantise(*w).T
+    x = quantise(rng.standard_normal((100, 336), np.float32), X_BLOCK)
+    w = quantise(rng.standard_normal((200, 336), np.float32), W_BLOCK)
+    expected = dequantise(*x, X_BLOCK) @ dequantise(*w, W_BLOCK).T
     error = np.abs(fp8_gemm(*x, *w) - expected).max() / np.abs(expected).max()
     assert error < 1e-3, error
     print(f"100x200x336 {x[0].dtype} GEMM matches NumPy, to {error:.1e} of the largest element")

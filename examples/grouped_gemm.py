@@ -10,11 +10,9 @@ import cktile_jit as ck
 
 
 @ck.tile_kernel
-def grouped_kernel(x, w, out, tile_rows, tile_experts, *, block, waves):
+def grouped_kernel(x, w, out, tile_rows, tile_experts, *, block):
     """out[rows] = x[rows] @ w[expert].T, for the rows and the expert of this block's tile."""
-    bm, bn, bk = block
-    fragment = (bm // waves[0], bn // waves[1], bk)
-    mma = ck.WaveWiseMma(x.dtype, w.dtype, ck.float32, fragment, waves=waves, transposed_c=True)
+    (bm, bn, bk), pipeline = block, ck.GemmPipeline(x.dtype, w.dtype, block)
     view, tile, n0 = ck.make_naive_tensor_view, ck.block_id(0), ck.block_id(1) * bn
 
     def gathered(array, column, distribution):
@@ -23,24 +21,9 @@ def grouped_kernel(x, w, out, tile_rows, tile_experts, *, block, waves):
         window = ck.make_tile_window(view(array), distribution.lengths, (0, column), distribution)
         return ck.make_gather_window(window, ck.load_tile(numbers))
 
-    expert = view(w)[ck.load_scalar(tile_experts, tile)]
-    w_copy = ck.coalesced_distribution((bn, bk), w.dtype, waves)
-    w_window = ck.make_tile_window(expert, (bn, bk), (n0, 0), w_copy)
-    x_window = gathered(x, 0, ck.coalesced_distribution((bm, bk), x.dtype, waves))
-    x_lds = ck.make_lds_view((bm, bk), x.dtype, swizzle=True)
-    w_lds = ck.make_lds_view((bn, bk), w.dtype, swizzle=True)
-
-    acc = ck.full(mma.c, 0, ck.float32)
-    for _ in range(0, x.shape[1], bk):
-        ck.store_tile(x_lds, ck.load_tile(x_window))
-        ck.store_tile(w_lds, ck.load_tile(w_window))
-        ck.block_sync_lds()
-        acc = mma(ck.load_tile(x_lds, mma.a), ck.load_tile(w_lds, mma.b), acc)
-        ck.block_sync_lds()
-        x_window = ck.move_tile_window(x_window, (0, bk))
-        w_window = ck.move_tile_window(w_window, (0, bk))
-
-    ck.store_tile(gathered(out, n0, mma.c), acc.astype(out.dtype))
+    weights = ck.make_tile_window(view(w)[ck.load_scalar(tile_experts, tile)], (bn, bk), (n0, 0))
+    sums = pipeline(gathered(x, 0, pipeline.a), weights, ck.ceil_div(x.shape[1], bk))
+    ck.store_tile(gathered(out, n0, pipeline.c), sums.astype(out.dtype))
 
 
 def sort_into_tiles(choices, experts, size):
@@ -51,12 +34,12 @@ def sort_into_tiles(choices, experts, size):
     return tile_rows, choices[tile_rows[:, 0]].astype(np.int32)
 
 
-def grouped_gemm(x, w, choices, block=(32, 64, 64), waves=(2, 2)):
+def grouped_gemm(x, w, choices, block=(32, 64, 64)):
     """Row i is x[i] @ w[choices[i]].T, for x of (tokens, k) and w of (experts, n, k)."""
     out = np.zeros((len(x), w.shape[1]), np.float32)
     tile_rows, tile_experts = sort_into_tiles(choices, len(w), block[0])
     grid = (len(tile_rows), ck.ceil_div(w.shape[1], block[1]))
-    grouped_kernel.launch(grid, x, w, out, tile_rows, tile_experts, block=block, waves=waves)
+    grouped_kernel.launch(grid, x, w, out, tile_rows, tile_experts, block=block)
     return out
 
 

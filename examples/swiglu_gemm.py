@@ -1,50 +1,42 @@
 """A fused SwiGLU layer: silu(x @ gate.T) * (x @ up.T).
 
-Both products share each tile of x, which is read from LDS once. Their accumulators have one
-distribution, so the activation joins them in registers.
+One product serves both. The weights are laid out once, with runs of gate's rows and of up's in
+turn, so each lane's sums hold both halves of its results, and the activation joins them there.
 """
 
 import numpy as np
 
 import cktile_jit as ck
 
+#: Sums that lie this far apart in a row are in one lane, on every target.
+RUN = 16
+view = ck.make_naive_tensor_view
+
 
 @ck.tile_kernel
-def swiglu_kernel(x, gate, up, out, *, block):
-    bm, bn, bk = block
-    fragment = (bm // 2, bn // 2, bk)
-    mma = ck.WaveWiseMma(x.dtype, gate.dtype, ck.float32, fragment, waves=(2, 2), transposed_c=True)
-    m0, n0 = ck.block_id(0) * bm, ck.block_id(1) * bn
-
-    def window(array, lengths, origin):
-        return ck.make_tile_window(ck.make_naive_tensor_view(array), lengths, origin)
-
-    def copy_to(lds, array, rows, origin):
-        spread = ck.coalesced_distribution((rows, bk), array.dtype, waves=4)
-        ck.store_tile(lds, ck.load_tile(window(array, (rows, bk), origin), spread))
-
-    x_lds = ck.make_lds_view((bm, bk), x.dtype, swizzle=True)
-    w_lds = ck.make_lds_view((2, bn, bk), gate.dtype, swizzle=True)
-    g = u = ck.full(mma.c, 0, ck.float32)
-    for k in range(0, x.shape[1], bk):
-        copy_to(x_lds, x, bm, (m0, k))
-        copy_to(w_lds[0], gate, bn, (n0, k))
-        copy_to(w_lds[1], up, bn, (n0, k))
-        ck.block_sync_lds()
-        x_tile = ck.load_tile(x_lds, mma.a)
-        g = mma(x_tile, ck.load_tile(w_lds[0], mma.b), g)
-        u = mma(x_tile, ck.load_tile(w_lds[1], mma.b), u)
-        ck.block_sync_lds()
-
-    activated = g / (1 + ck.exp(-g)) * u
-    ck.store_tile(window(out, (bm, bn), (m0, n0)), activated.astype(out.dtype))
+def swiglu_kernel(x, weights, out, *, block):
+    (bm, bn, bk), (m, n) = block, (x.shape[0], weights.shape[0])
+    row, column = ck.pipelines.place_tile([ck.ceil_div(m, bm), ck.ceil_div(n, bn)])
+    sums = ck.GemmPipeline(x.dtype, weights.dtype, block)(
+        ck.make_tile_window(view(x), (bm, bk), (row * bm, 0)),
+        ck.make_tile_window(view(weights), (bn, bk), (column * bn, 0)),
+        ck.ceil_div(x.shape[1], bk),
+    )
+    gate, up = (sums.reshape(bm, -1, 2, RUN)[:, :, half].reshape(bm, -1) for half in (0, 1))
+    window = ck.make_tile_window(view(out), gate.lengths, (row * bm, column * bn // 2))
+    ck.pipelines.store_shuffled(window, (gate / (1 + ck.exp(-gate)) * up).astype(out.dtype))
 
 
-def swiglu(x, gate, up, block=(64, 64, 32)):
+def interleave(gate, up):
+    both = np.pad([gate, up], [(0, 0), (0, -len(gate) % RUN), (0, 0)])
+    return both.reshape(2, -1, RUN, gate.shape[1]).swapaxes(0, 1).reshape(-1, gate.shape[1])
+
+
+def swiglu(x, gate, up, block=(64, 64, 64)):
     """For x of (m, k), and gate and up of (n, k)."""
-    out = np.empty((len(x), len(gate)), x.dtype)
-    grid = (ck.ceil_div(len(x), block[0]), ck.ceil_div(len(gate), block[1]))
-    swiglu_kernel.launch(grid, x, gate, up, out, block=block)
+    out, weights = np.empty((len(x), len(gate)), x.dtype), interleave(gate, up)
+    grid = ck.ceil_div(len(x), block[0]) * ck.ceil_div(len(weights), block[1])
+    swiglu_kernel.launch(grid, x, weights, out, block=block)
     return out
 
 

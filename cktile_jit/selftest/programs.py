@@ -43,6 +43,14 @@ def kernel_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
         yield check(ops.rmsnorm, [x, weight], 130, 104)
         yield check(ops.layernorm, [x, weight, weight], 130, 104)
         yield check(ops.transpose, [make.bits(dtype, 130, 104)], 104, 130)._replace(tolerance=0)
+        words, scales = make.bits(ck.int32, 32, 72), make.reals(dtype, 2, 72)
+        yield check(narrow_weights, [make.reals(dtype, 9, 256), words, scales], 9, 72)
+        grouped = [x, make.reals(dtype, 3, 104, 72), np.array([70, 70, 130], np.int32)]
+        yield check(ops.grouped_matmul, grouped, 130, 72)
+
+
+def narrow_weights(a: Any, words: Any, scales: Any, out: Any) -> None:
+    ops.matmul(a, ops.Quantised(words, scales, 8, ck.uint4), out)
 
 
 def example_checks(target: ck.Target, _: Inputs) -> Iterator[Check]:
@@ -60,10 +68,9 @@ def _launches_of(example: Path, target: ck.Target) -> list[Check]:
 
     def note_and_launch(kernel: Any, grid: Any, /, *args: Any, **named: Any) -> None:
         launch = partial(type(kernel).launch, kernel, grid, **named)
-        if ck.current_target() == target:  # One that is made for another GPU simulates that.
-            for written in kernel.written_arrays(*args, **named):
-                name, index = f"examples/{example.name}", kernel.argument_names.index(written)
-                found.append(Check(name, launch, tuple(map(copy, args)), 2**-7, index))
+        for written in kernel.written_arrays(*args, **named):
+            name, index = f"examples/{example.name}", kernel.argument_names.index(written)
+            found.append(Check(name, launch, tuple(map(copy, args)), 2**-7, index))
         launch(*args)
 
     for kernel in names.values():

@@ -24,7 +24,7 @@ def integers(*shape, dtype=np.float16):
 def launched_by(name, target):
     with ck.simulate(target) as run:
         example(name).main()
-    return run.launches[0]
+    return run.launches[-1]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -52,10 +52,11 @@ def test_split_k(any_wave, k, splits):
 
 def test_fp8(any_wave):
     module = example("fp8_gemm")
-    rows = np.array([0, 1e-3, 1e3] * 23)[:, None]
-    x, w = module.quantise(integers(69, 131) * rows), module.quantise(integers(35, 131))
-    expected = module.dequantise(*x) @ module.dequantise(*w).T
-    np.testing.assert_allclose(module.dequantise(*x), integers(69, 131) * rows, rtol=2**-4)
+    rows = np.float32([0, 1e-3, 1e3] * 23)[:, None]
+    matrix, blocks = integers(69, 131) * rows, (module.X_BLOCK, module.W_BLOCK)
+    x, w = map(module.quantise, (matrix, integers(35, 131)), blocks)
+    expected = module.dequantise(*x, blocks[0]) @ module.dequantise(*w, blocks[1]).T
+    np.testing.assert_allclose(module.dequantise(*x, blocks[0]), matrix, rtol=2**-4)
     assert (np.abs(module.fp8_gemm(*x, *w) - expected) <= 1e-2 * rows).all()
 
 
@@ -64,7 +65,7 @@ def test_fp8(any_wave):
     [
         ("fp8_gemm", "gfx942", r"v_mfma\w+_fp8_fp8"),
         ("fp8_gemm", "gfx1201", r"v_wmma\w+_fp8_fp8"),
-        ("fp8_gemm", "gfx90a", r"v_mfma\w+f16"),
+        ("fp8_gemm", "gfx90a", r"v_mfma\w+bf16"),
         ("mxfp4_gemm", "gfx950", r"v_mfma_scale\w+_f8f6f4.*cbsz:4 blgp:4"),
         ("split_k_gemm", "gfx942", r"atomic_add_f32"),
     ],
@@ -118,6 +119,16 @@ def test_rotary_embedding_of_a_head_size_that_is_no_power_of_two(any_wave, inter
     angles = np.random.default_rng(0).random((35, 48))
     expected = module.reference(x, angles, interleaved)
     np.testing.assert_allclose(module.rotary(x, angles, interleaved), expected, atol=3e-3)
+
+
+def test_a_mixture_of_experts_with_more_slots_than_one_tile_sorts(one_target):
+    module, rng = example("mixture_of_experts"), np.random.default_rng(1)
+    x, router = integers(350, 16), integers(20, 16) / 8
+    w_in, w_out = (
+        rng.normal(0, 0.2, (20, *shape)).astype(np.float16) for shape in [(32, 16), (16, 16)]
+    )
+    expected = module.reference(x, router, w_in, w_out, top=3)
+    np.testing.assert_allclose(module.layer(x, router, w_in, w_out, top=3), expected, atol=0.02)
 
 
 def test_swiglu_of_ragged_sizes(any_wave):
