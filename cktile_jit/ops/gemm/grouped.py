@@ -61,11 +61,13 @@ def grouped_matmul(
     a, b = paired(_OP, a, b, a_scale, b_scale)
     operands = a.scale, b.scale, b.zero, ends, bias, *spread_extras(epilogue_args, epilogue)
     forms, choices = (a.dtype, b.dtype, a.block, b.block), (block, waves, stages, schedule)
-    return _grouped(a.elements, b.elements, out, *operands, *forms, epilogue, out_dtype, *choices)
+    return _grouped_matmul(
+        a.elements, b.elements, out, *operands, *forms, epilogue, out_dtype, *choices
+    )
 
 
 @planned
-def _grouped(
+def _grouped_matmul(
     a: Any, b: Any, out: Any, a_scale: Any, b_scale: Any, b_zero: Any, ends: Any, bias: Any,
     x0: Any, x1: Any, x2: Any, x3: Any, a_dtype: Any, b_dtype: Any, a_block: Any, b_block: Any,
     epilogue: Any, out_dtype: Any, block: Any, waves: Any, stages: Any, schedule: Any,
