@@ -189,3 +189,15 @@ with ck.simulate("gfx942"):
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_quantised_and_grouped_products_compile_into_one_graph():
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(n, generator=generator).half() for n in [(2, 4, 64), (2, 32, 64)])
+    weights, ends = ck.ops.quantise(w[0], ck.uint4, (1, 32)).T, torch.tensor([3, 8])
+
+    def model(x):
+        narrow = ck.ops.matmul(x, weights).flatten(0, 1)
+        return ck.ops.grouped_matmul(narrow, w, ends, b_scale=0.5)
+
+    assert torch.equal(compiled(model)(x), model(x))
