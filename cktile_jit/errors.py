@@ -8,7 +8,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
-from types import CodeType, FrameType
+from itertools import islice
+from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -18,8 +19,9 @@ _LIBRARIES = sys.stdlib_module_names | {"cktile_jit", "numba", "llvmlite", "nump
 _OWN_KERNELS = tuple(
     f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest", "torch.kernels")
 )
-_kernel_boundaries: set[CodeType] = set()
-_transparent: set[CodeType] = set()
+#: By the ids of their code, which is slow to hash.
+_kernel_boundaries: set[int] = set()
+_transparent: set[int] = set()
 
 
 class Location(NamedTuple):
@@ -79,26 +81,26 @@ def describe_locations(where: Iterable[Location]) -> Iterator[str]:
 
 def kernel_boundary(function: Function) -> Function:
     """Mark the function that runs a kernel's body: call chains end there."""
-    _kernel_boundaries.add(function.__code__)
+    _kernel_boundaries.add(id(function.__code__))
     return function
 
 
 def transparent(function: Function) -> Function:
     """Mark a function that only passes on a call of the user's."""
-    _transparent.add(function.__code__)
+    _transparent.add(id(function.__code__))
     return function
 
 
 def is_our_frame(frame: FrameType) -> bool:
     """Whether the library runs it for purposes of its own."""
     is_ours = _package(frame.f_globals.get("__name__")) == "cktile_jit"
-    return is_ours and frame.f_code not in _transparent
+    return is_ours and id(frame.f_code) not in _transparent
 
 
 def is_for_the_compiler(frame: FrameType) -> bool:
     """Whether we, or Numba, run it; also by way of Python's library or NumPy."""
     name = frame.f_globals.get("__name__")
-    if _is_compilers(name) and frame.f_code not in _transparent:
+    if _is_compilers(name) and id(frame.f_code) not in _transparent:
         return True
     return bool(is_library_module(name) and frame.f_back and is_for_the_compiler(frame.f_back))
 
@@ -110,23 +112,22 @@ def _is_compilers(name: str | None) -> bool:
 
 def user_locations() -> tuple[Location, ...]:
     """The user's call chain inside a kernel; outside one, the line that called the library."""
-    frames: list[tuple[FrameType, int]] = []
+    frames: list[FrameType] = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if frame.f_code in _kernel_boundaries:
-            return kernel_locations(frames)
-        frames.append((frame, frame.f_lineno))
+        if id(frame.f_code) in _kernel_boundaries:
+            return kernel_locations([(each, each.f_lineno) for each in frames])
+        if not is_library_module(frame.f_globals.get("__name__")):
+            frames.append(frame)
         frame = frame.f_back
-    callers = (
-        entry for entry in frames if _package(entry[0].f_globals.get("__name__")) not in _LIBRARIES
-    )
-    return kernel_locations([next(callers, frames[-1])])
+    callers = (x for x in frames if _package(x.f_globals.get("__name__")) not in _LIBRARIES)
+    return kernel_locations((each, each.f_lineno) for each in islice(callers, 1))
 
 
 def user_frames() -> Iterator[FrameType]:
     """Those of the kernel's own code that are running, innermost first."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code not in _kernel_boundaries:
+    while frame is not None and id(frame.f_code) not in _kernel_boundaries:
         if not is_library_module(frame.f_globals.get("__name__")):
             yield frame
         frame = frame.f_back

@@ -100,7 +100,7 @@ class TensorDescriptor:
         """The offset, and what an index inside `lengths` must also meet to lie in the tensor.
 
         Bounds that JIT-time lengths prove are left out. `lift` is applied to every length, stride
-        and parameter before use. `split` takes over the divisions of each merge, so that a moved
+        and transform before use. `split` takes over the divisions of each merge, so that a moved
         window can carry digits instead.
         """
         base, visits = self._descend(as_tuple(index, "the index", self.ndim), lift, split)
@@ -120,7 +120,7 @@ class TensorDescriptor:
         for stage, below in self._stages_downwards():
             lowered: dict[int, IntLike] = {}
             for step in stage.steps:
-                transform = step.transform if lift is _identity else step.transform.lifted(lift)
+                transform = lift(step.transform)
                 upper = tuple(index[dim] for dim in step.upper_dims)
                 if split is not None and isinstance(transform, Merge):
                     lower = tuple(split(next(merges), upper[0], transform.low_lengths))

@@ -61,14 +61,12 @@ class Rewriter(Watcher):
     # Functions
 
     def _function(self, node: ast.FunctionDef) -> ast.FunctionDef:
-        shared = [n for s in walk_scope(node.body) if isinstance(s, ast.Nonlocal) for n in s.names]
+        scope = list(walk_scope(node.body))
+        shared = [name for s in scope if isinstance(s, ast.Nonlocal) for name in s.names]
         parameters = [arg.arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg)]
         assigned = [name for name in assigned_in(node.body) if name not in shared]
-        nested = (
-            inner for outer in node.body for inner in walk_scope([outer]) if inner is not outer
-        )
         outside = self._returns_by_jump
-        self._returns_by_jump = any(isinstance(inner, ast.Return) for inner in nested)
+        self._returns_by_jump = any(isinstance(s, ast.Return) and s not in node.body for s in scope)
         if self._returns_by_jump:
             block, name = self._block(node.body)
             own = ast.Constant((*parameters, *assigned))  # type: ignore[arg-type]

@@ -174,8 +174,7 @@ def _unread_updates(function: ast.FunctionDef) -> dict[ast.stmt, str]:
     given |= {
         x.target.id for x in scope if isinstance(x, ast.For) and isinstance(x.target, ast.Name)
     }
-    updates = {x: _updated(x) for x in scope if isinstance(x, ast.stmt)}
-    updates = {x: names for x, names in updates.items() if names and given.issuperset(names)}
+    updates = {x: names for x in scope if isinstance(x, ast.stmt) and (names := _updated(x, given))}
     if not updates:
         return {}
     inner = [x for x in scope if isinstance(x, ast.FunctionDef | ast.Lambda | ast.ClassDef)]
@@ -192,13 +191,14 @@ def _unread_updates(function: ast.FunctionDef) -> dict[ast.stmt, str]:
     return unread
 
 
-def _updated(statement: ast.stmt) -> list[str]:
+def _updated(statement: ast.stmt, given: set[str]) -> list[str]:
     if isinstance(statement, ast.AugAssign) and isinstance(statement.target, ast.Name):
-        return [statement.target.id]
+        return list({statement.target.id} & given)
     if isinstance(statement, ast.Assign) and len(statement.targets) == 1:
         (target,) = statement.targets
         names = [getattr(x, "id", "") for x in getattr(target, "elts", [target])]
-        return names if all(any(_reads(statement.value, [name])) for name in names) else []
+        reads = (name in given and any(_reads(statement.value, [name])) for name in names)
+        return names if all(reads) else []
     return []
 
 

@@ -115,6 +115,8 @@ class Addressing:
     def check_promises(self) -> None:
         """Code for the simulator alone: on a GPU, the assertion and all that feeds it vanish."""
         window = self.planner.window
+        if not any(window.in_bounds):
+            return
         checked = zip(window.view.lengths, window.in_bounds, strict=True)
         has_elements = all_of(length > 0 for length, promised in checked if not promised)
         for dim, promised in enumerate(window.in_bounds):

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.arguments import is_power_of_two
-from cktile_jit.layout.transforms import Freeze, Merge
+from cktile_jit.layout.transforms import Freeze, Merge, Transform
 from cktile_jit.tile.index import Index, emit_weak
 from cktile_jit.tile.narrowing import parameter
 
@@ -28,7 +28,7 @@ class Locator:
         self, descriptor: TensorDescriptor, anchors: Anchors | None, origin: Sequence[Any]
     ) -> None:
         self._descriptor, self._anchors = descriptor, anchors
-        self._lifted: dict[int, tuple[Any, Index]] = {}
+        self._lifted: dict[int, tuple[Any, Any]] = {}
         self._uppers_at_origin: list[Index] = []
         #: The digits of each merge, for the index that was located last.
         self.digits: list[tuple[Index, ...]] = []
@@ -50,9 +50,12 @@ class Locator:
             below = stage.lengths
         return bounds
 
-    def lift(self, value: Any) -> Index:
+    def lift(self, value: Any) -> Any:
         if id(value) not in self._lifted:
-            self._lifted[id(value)] = value, parameter(value)
+            self._lifted[id(value)] = (
+                value,
+                value.lifted(self.lift) if isinstance(value, Transform) else parameter(value),
+            )
         return self._lifted[id(value)][1]
 
     def _split(self, merge: int, upper: Index, lengths: Sequence[Index]) -> tuple[Index, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cktile_jit.dtypes import bit_width, int32
 from cktile_jit.emit.registers import Registers
+from cktile_jit.emit.rehearsal import not_rehearsed
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import as_scalar, call, describe
 from cktile_jit.errors import TileError
@@ -19,17 +20,20 @@ from cktile_jit.tile.tensor import DistributedTensor
 _RUN = 4
 
 
+@not_rehearsed
 def sched_barrier(may_cross: InstructionClass = InstructionClass.NONE) -> None:
     """The scheduler moves only instructions of these classes across this point."""
     call(schedule.sched_barrier(as_int(may_cross, "the mask")))
 
 
+@not_rehearsed
 def sched_group_barrier(classes: InstructionClass, size: int, sync_id: int = 0) -> None:
     """Make a group of `size` earlier instructions. Groups of one `sync_id` are issued in order."""
     arguments = as_int(classes, "the mask"), as_int(size, "the size"), as_int(sync_id, "sync_id")
     call(schedule.sched_group_barrier(*arguments))
 
 
+@not_rehearsed
 def sched_pin(*values: Any) -> None:
     """Have these tiles and scalars computed by this point.
 

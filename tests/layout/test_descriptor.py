@@ -101,7 +101,10 @@ def test_random_chains_agree_with_numpy(lengths):
         descriptor, expected = random_chain(seed, wrap[lengths])
         assert tuple(map(reveal, descriptor.lengths)) == expected.shape
         index = tuple(np.indices(expected.shape))
-        for lift in (lambda x: x, reveal):
+        for lift in (
+            lambda x: x,
+            lambda x: x.lifted(reveal) if hasattr(x, "lifted") else reveal(x),
+        ):
             offsets, bounds = descriptor.locate(index, lift)
             inside = np.ones(expected.shape, bool)
             for lower, length in bounds:
