@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 #: The first block, the last, and one near the middle that no period of the grid is likely to hit.
 _PLACES = (0, 0.4907, 1)
-#: A block that takes more of the simulator's steps may be waiting for another. Some seconds' worth.
+#: A block that takes more of the simulator's steps may never end on zeros. Some seconds' worth.
 _MOST_STEPS = 200_000_000
 #: Linux refuses a mapping that is larger than its memory, unless told that it will stay untouched.
 _UNRESERVED = 0x4000 * (sys.platform == "linux")

@@ -27,6 +27,8 @@ _PATIENCE_SECONDS = 1.0
 _PROGRESS_SECONDS = 0.1
 #: The rest of a thread whose blocks all wait, and the most blocks that may be under way at once.
 _REST_SECONDS, _MOST_RESIDENT = 5e-5, 1024
+#: Slices in a row that end in polling, after which a block that runs alone is given up.
+_MOST_STALLS = 100
 _UNDER_WAY = Status.RUNNABLE, Status.POLLING
 
 
@@ -64,13 +66,19 @@ class Simulator:
     def run_block(
         self, grid: tuple[int, int, int], kernargs: bytes, block: int, most_steps: int
     ) -> tuple[Profile, bool]:
-        """The counts of one block of a grid, and whether it came to its end. A fault stops it."""
+        """The counts of one block of a grid, and whether it came to its end.
+
+        A fault stops it, and so does waiting for another block, since none runs.
+        """
         program = self._program
         launch = Launch(program, self._executable, grid, arguments.decode(program.staged, kernargs))
         launch.queue[0], launch.block_count = block, block + 1
-        worker, status = Worker(launch), Status.RUNNABLE
+        worker, status, stalls = Worker(launch), Status.RUNNABLE, 0
         while status in _UNDER_WAY and worker.machine["steps"] < most_steps:
             status = worker.advance(_SLICE)
+            stalls = stalls + 1 if status == Status.POLLING else 0
+            if stalls == _MOST_STALLS:
+                break
         return Profile(program, [worker], 1, None), status == Status.FINISHED
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from cktile_jit.targets import Target
+from cktile_jit.targets import Target, get_target
 from cktile_jit.timing.machines import machine_of
 from cktile_jit.timing.sources import GUESS, WHITE_PAPER, Source, guessed, sourced
 
@@ -82,6 +82,6 @@ CARDS = {
 }
 
 
-def card_of(target: Target) -> Card:
+def card_of(target: str | Target) -> Card:
     machine_of(target)  # It refuses what is not AMD's.
-    return CARDS[target.name]
+    return CARDS[get_target(target).name]

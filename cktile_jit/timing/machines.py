@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from cktile_jit.errors import TileError
-from cktile_jit.targets import SIMDS, Target
+from cktile_jit.targets import SIMDS, Target, get_target
 from cktile_jit.timing.sources import (
     CALCULATOR,
     GUESS,
@@ -210,7 +210,8 @@ MACHINES = {
 }
 
 
-def machine_of(target: Target) -> Machine:
+def machine_of(target: str | Target) -> Machine:
+    target = get_target(target)
     if target.family not in MACHINES:
         raise TileError(
             f"the timing model reads AMD's machine code, and {target} has only PTX, which its "

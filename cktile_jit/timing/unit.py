@@ -109,14 +109,16 @@ class _Memory:
 class Unit:
     """Runs `blocks` blocks, each with a wave for each program, for about so many `passes`.
 
-    The first third is warm-up. `start` and `end` bound the rest, by the wave that gets there first.
+    The first third is warm-up, which goes on until every block has begun. `start` and `end` bound
+    the rest, by the wave that gets there first.
     """
 
     def __init__(
         self, machine: Machine, programs: Sequence[Program], blocks: int, passes: int
     ) -> None:
         self.start, self.end = 0.0, math.inf
-        self._passes = passes
+        self._passes, self._warm_up = passes, passes // 3
+        self._all_begun = (blocks - 1) * _BLOCKS_APART
         self._leader: Wave | None = None
         self.machine, self.simds = machine, [Simd() for _ in range(machine.simds)]
         self._lds, self._memory = _Lds(machine), _Memory(machine)
@@ -150,10 +152,12 @@ class Unit:
                 now, _, _, wave = heapq.heappushpop(events, (time, wave.rank, next(turns), wave))
 
     def _after_pass(self, wave: Wave) -> None:
-        if self._leader is None and len(wave.passes) == self._passes // 3:
-            self._leader, self.start = wave, wave.passes[-1]
-        if self._leader is wave and len(wave.passes) == self._passes:
-            self.end = wave.passes[-1]
+        made, now = len(wave.passes), wave.passes[-1]
+        if self._leader is None and made >= self._warm_up and now > self._all_begun:
+            self._leader, self.start = wave, now
+            self._passes += made - self._warm_up
+        if self._leader is wave and made == self._passes:
+            self.end = now
 
     def _process(self, wave: Wave, now: float) -> Iterator[float | None]:
         """It yields None while it waits at a barrier, which then wakes it."""

@@ -87,14 +87,32 @@ def test_a_simulated_launch_has_the_time_of_its_dry_run():
     assert run.launches[0].timing == multiply(128, 128, 256)
 
 
-def test_a_block_that_waits_for_another_is_left_out(monkeypatch):
+def test_a_block_that_waits_for_another_is_left_out():
     @ck.tile_kernel
     def in_turn(turn):
         while ck.atomic_add(ck.make_naive_tensor_view(turn), 0, index=0) != ck.block_id(0):
             pass
 
-    monkeypatch.setattr(sampling, "_MOST_STEPS", 100_000)
     assert timing_of(lambda: in_turn[8, 64](np.zeros(1, np.int32))).passes < 2
+
+
+def test_a_block_that_only_waits_is_soon_given_up():
+    @ck.tile_kernel
+    def wait(flag):
+        while ck.atomic_add(flag, 0, index=0, order="acquire") == 0:
+            pass
+
+    assert timing_of(lambda: wait[1, 64](np.zeros(1, np.int32))).passes < 100_000
+
+
+def test_a_loop_that_never_ends_is_cut_short(monkeypatch):
+    @ck.tile_kernel
+    def count(total):
+        while True:
+            ck.atomic_add(total, 1, index=0)
+
+    monkeypatch.setattr(sampling, "_MOST_STEPS", 100_000)
+    assert timing_of(lambda: count[1, 64](np.zeros(1, np.int32))).passes > 1
 
 
 @pytest.mark.parametrize("name", ["gfx950", "gfx1201"])

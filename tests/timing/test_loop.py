@@ -26,6 +26,12 @@ UPPER_HALF_LATE = "v_cmp_lt_u32_e32 vcc, 0xff, v0 | s_cbranch_vccz .LBB0_1 | s_b
 CLUSTERS = READ * 12 + wait(lds=0) + BARRIER + PRODUCT * 32 + BARRIER
 
 
+def test_a_short_loop_is_timed_only_once_all_blocks_have_begun():
+    timing = timed(SCALAR, waves=1, blocks=32)
+    assert timing.cycles == pytest.approx(timed(SCALAR, waves=32).cycles, rel=0.1)
+    assert timing.bound == "issue"
+
+
 def test_ping_pong_fills_the_pipe_that_the_same_loop_in_step_leaves_idle():
     in_step, apart = timed(CLUSTERS, waves=8), timed(CLUSTERS, waves=8, before=UPPER_HALF_LATE)
     assert (in_step.staggered, apart.staggered) == (False, True)

@@ -49,7 +49,7 @@ def test_products_alone_run_at_the_peak(target, instruction, peak):
 @pytest.mark.parametrize("target", AMD, ids=str)
 def test_every_instruction_has_a_rate_and_every_constant_a_source(target):
     assert timed(list({op.name: 0 for op in ck.mma_ops(target)}), target).matrix_use > 0.8
-    for record in (machine_of(target), card_of(target)):
+    for record in (machine_of(target.name), card_of(target.name)):
         names = {field.name for field in dataclasses.fields(record)}
         assert names - record.sources.keys() <= {"products", "vectors", "simds", "name", "sources"}
 
