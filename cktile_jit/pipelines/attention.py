@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.dtypes import as_dtype
-from cktile_jit.emit.values import describe
-from cktile_jit.layout.arguments import as_ints
+from cktile_jit.emit.values import describe, facts_of
+from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.attention_schedules import SCHEDULES, Loop
 from cktile_jit.pipelines.attention_tables import (
     HEAD_STEP,
@@ -19,10 +19,12 @@ from cktile_jit.pipelines.attention_tables import (
     AttentionTile,
     attention_tiles,
 )
+from cktile_jit.pipelines.callbacks import check_steps, checked_result
 from cktile_jit.pipelines.products import PlainProduct
 from cktile_jit.pipelines.routes import Route, panelled_route, route_by_runs, straight_route
 from cktile_jit.pipelines.softmax import OnlineSoftmax
 from cktile_jit.pipelines.streams import Stream
+from cktile_jit.targets import current_target, targeting
 
 
 class AttentionPipeline:
@@ -30,10 +32,24 @@ class AttentionPipeline:
 
     `heads` are the head sizes of K and of V, in multiples of 32. `tile` defaults to the target's
     for many queries. `.q`, `.k` and `.v` are the lengths of the windows that a call takes.
-    `.scores` is the distribution of a step's scores, and `.c` that of the sums.
+    `.scores` is the distribution of a step's scores, and `.c` that of the sums. Gather windows
+    on K and on V take their keys' indices in the two distributions of `.key_indices`.
     """
 
-    def __init__(self, dtype: Any, heads: Sequence[int], tile: AttentionTile | None = None) -> None:
+    def __init__(
+        self,
+        dtype: Any,
+        heads: Sequence[int],
+        tile: AttentionTile | None = None,
+        *,
+        target: str | ck.Target | None = None,
+    ) -> None:
+        gpu = current_target() if target is None else ck.get_target(target)
+        if gpu is None:
+            raise ck.TileError(
+                "outside a kernel, `AttentionPipeline` needs `target=`, such as 'gfx942'"
+            )
+        self.target = gpu
         self.dtype, self.heads = as_dtype(dtype), as_ints(heads, "the head sizes", 1, 2)
         if self.dtype not in TYPES:
             raise ck.TileError(f"attention takes {', '.join(map(str, TYPES))}, not {self.dtype}")
@@ -43,12 +59,11 @@ class AttentionPipeline:
                 "round them up, since a window may hang over its view"
             )
         if tile is None:
-            tile = attention_tiles(ck.current_target(), self.dtype, max(self.heads))[-1]
-        if tile.schedule not in SCHEDULES:
-            names = ", ".join(map(repr, SCHEDULES))
-            raise ck.TileError(f"attention has no schedule {tile.schedule!r}; use one of {names}")
+            tile = attention_tiles(gpu, self.dtype, max(self.heads))[-1]
+        _check_tile(tile)
         self.tile = tile
-        self.qk, self.pv = self._products()
+        with targeting(gpu):
+            self.qk, self.pv = self._products()
         if tile.schedule == "ping_pong" and (
             self.qk.c_pack % 2 or not tile.transposed_c or self.dtype.itemsize > 2
         ):
@@ -61,14 +76,17 @@ class AttentionPipeline:
         self.q = tile.waves * tile.queries, qk_width
         self.k, self.v = (tile.keys, qk_width), (tile.keys, v_width)
 
+    @property
+    def key_indices(self) -> tuple[ck.Distribution, ck.Distribution]:
+        """In which a gather window on K, and one on V, takes the indices of a step's keys."""
+        with targeting(self.target):
+            keys, values = self._routes()
+        return keys.distribution.reduced(1), values.distribution.reduced(0)
+
     def _products(self) -> tuple[Any, Any]:
         """Each takes one slice of its depth, so that few operands are in registers at once."""
         tile, dtype, waves = self.tile, self.dtype, (self.tile.waves, 1)
         if tile.plain:
-            ck.note_fallback(
-                f"the target has no matrix instruction for {dtype} x {dtype}, "
-                "so attention uses plain multiply-adds"
-            )
             plain = partial(PlainProduct, waves=waves, warp_size=ck.get_warp_size())
             qk = plain((tile.queries, tile.keys, PlainProduct.lanes_n))
             return qk, plain((tile.queries, self.heads[1], PlainProduct.lanes_n))
@@ -98,19 +116,36 @@ class AttentionPipeline:
         steps, which may repeat. `adjust(scores, step)` may mask or change a step's scores. It must
         set those of keys outside the view to -inf. `prepare_q` changes Q, element by element.
         """
-        tile = self.tile
+        tile, asked = self.tile, steps
+        check_steps(self, steps)
+        if tile.plain:
+            ck.note_fallback(
+                f"the target has no matrix instruction for {self.dtype} x {self.dtype}, "
+                "so attention uses plain multiply-adds"
+            )
         if tile.registers:
-            ck.set_waves_per_eu(ck.current_target().unit.vgprs // tile.registers)
+            ck.set_waves_per_eu(self.target.unit.vgprs // tile.registers)
+        # Ping-pong takes its first step before the loop. Undoing it costs less than a branch.
+        may_overrun = tile.schedule == "ping_pong" and facts_of(steps).low < 1
+        steps = ck.maximum(steps, 1) if may_overrun else steps
 
         def keys_and_values(step: Any) -> Sequence[ck.TileWindow]:
             if isinstance(step, ck.Scalar) or step:
                 # The last steps fetch their own keys again, which costs less than a branch.
                 step = ck.assume(ck.minimum(step, steps - 1), low=0)
-            keys, values = windows(step)
-            return self._checked("k", keys), _transposed(self._checked("v", values))
+            pair = windows(step)
+            if not isinstance(pair, Sequence | Iterator) or len(pair := tuple(pair)) != 2:
+                raise ck.TileError(
+                    f"`windows` must give a window on K and one on V, not {describe(pair)}"
+                )
+            return self._checked("k", pair[0]), _transposed(self._checked("v", pair[1]))
 
-        if tile.schedule != "lockstep":
-            ck.assume(steps, low=1)
+        def adjusted(scores: Any, step: Any) -> Any:
+            result = adjust(scores, step) if adjust else scores
+            result = checked_result("adjust", scores, result, scores.lengths)
+            # The softmax goes by the order of a lane's elements.
+            return ck.convert_tile(result.astype(ck.float32), self.scores, at_most="lanes")
+
         stages = 2 if tile.direct else 1
         streams = [
             Stream(route, self.dtype, stages, direct=tile.direct) for route in self._routes()
@@ -124,11 +159,12 @@ class AttentionPipeline:
             keys=streams[0],
             values=streams[1],
             windows=keys_and_values,
-            adjust=adjust or (lambda scores, _: scores),
+            adjust=adjusted,
             softmax=OnlineSoftmax(self.qk, rate, tile.lift, is_empty=steps <= 0),
             steps=steps,
         )
-        return SCHEDULES[tile.schedule](loop), loop.softmax
+        sums = SCHEDULES[tile.schedule](loop)
+        return loop.softmax.forget(sums, asked <= 0) if may_overrun else sums, loop.softmax
 
     def _checked(self, name: str, window: Any) -> ck.TileWindow:
         lengths = getattr(self, name)
@@ -163,7 +199,8 @@ class AttentionPipeline:
 
         def load(source: ck.TileWindow, distribution: ck.Distribution) -> Any:
             queries = ck.load_tile(source, distribution)
-            return prepare(queries).astype(self.dtype) if prepare else queries
+            result = prepare(queries) if prepare else queries
+            return checked_result("prepare_q", queries, result, queries.lengths).astype(self.dtype)
 
         if not self.tile.q_in_lds:
             starts = range(0, self.heads[0], depth)
@@ -177,6 +214,19 @@ class AttentionPipeline:
 def copied_width(head: int) -> int:
     """Tiles are copied in widths that are powers of two, and so split evenly among the lanes."""
     return 1 << (head - 1).bit_length()
+
+
+def _check_tile(tile: Any) -> None:
+    if not isinstance(tile, AttentionTile):
+        raise ck.TileError(
+            f"`tile` must be an AttentionTile, not {describe(tile)}; see `attention_tiles`"
+        )
+    if tile.schedule not in SCHEDULES:
+        names = ", ".join(map(repr, SCHEDULES))
+        raise ck.TileError(f"attention has no schedule {tile.schedule!r}; use one of {names}")
+    for name in ("waves", "keys"):
+        if (count := as_int(getattr(tile, name), name, 1)).bit_count() != 1:
+            raise ck.TileError(f"an attention tile's `{name}` must be a power of two, not {count}")
 
 
 def _transposed(window: ck.TileWindow) -> ck.TileWindow:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType, DTypes
+from cktile_jit.dtypes import DTypes, as_dtype
+from cktile_jit.layout.arguments import as_int
 from cktile_jit.pipelines.tables import for_target
 
 TYPES = DTypes("float16", "bfloat16", "float32")
@@ -105,9 +106,12 @@ FLOAT32_TILES: dict[str, tuple[AttentionTile, ...]] = {
 }
 
 
-def attention_tiles(target: ck.Target, dtype: DType, head: int) -> list[AttentionTile]:
+def attention_tiles(target: str | ck.Target, dtype: Any, head: int) -> list[AttentionTile]:
     """The tiles for a head size, by the most queries that they take. The last takes any number."""
-    table = for_target(FLOAT32_TILES if dtype == ck.float32 else TILES, target)
+    if as_int(head, "the head size", 0) > MAX_HEAD:
+        raise ck.TileError(f"attention takes heads of up to {MAX_HEAD}, not {head}")
+    tables = FLOAT32_TILES if as_dtype(dtype) == ck.float32 else TILES
+    table = for_target(tables, ck.get_target(target))
     fitting = [tile for tile in table if head <= tile.max_head]
     last = next(place for place, tile in enumerate(fitting) if tile.max_seq == math.inf)
     return fitting[: last + 1]

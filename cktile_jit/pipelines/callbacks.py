@@ -1,10 +1,15 @@
-"""Users' functions of a tile, which may ask for its place by the name of a parameter."""
+"""What a user gives a pipeline's call: its steps, and functions of a tile."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
+
+import cktile_jit as ck
+from cktile_jit.dtypes import is_integer
+from cktile_jit.emit.values import describe, kind_of
 
 
 def asks_for(function: Callable[..., Any], name: str) -> bool:
@@ -13,3 +18,24 @@ def asks_for(function: Callable[..., Any], name: str) -> bool:
         return name in inspect.signature(function).parameters
     except ValueError:  # It has no signature, as a ufunc may not.
         return False
+
+
+def checked_result(name: str, tile: Any, result: Any, lengths: tuple[int, ...]) -> Any:
+    """What the function `name` made of a tile, if it is a tile of these lengths."""
+    if not isinstance(result, ck.DistributedTensor) or result.lengths != lengths:
+        raise ck.TileError(
+            f"`{name}` was given a {tile!r} and returned {describe(result)}; "
+            f"it must return a tile of {lengths}"
+        )
+    return result
+
+
+def check_steps(pipeline: Any, steps: Any) -> None:
+    """Refuse a call in another target's kernel, or with steps that are no integer."""
+    if (target := ck.current_target()) != pipeline.target:
+        raise ck.TileError(
+            f"this {type(pipeline).__name__} is for {pipeline.target}, but the kernel is for "
+            f"{target}; make it inside the kernel, without `target=`"
+        )
+    if not isinstance(steps, Integral | ck.Scalar) or not is_integer(kind_of(steps).dtype):
+        raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")

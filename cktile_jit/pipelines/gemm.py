@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType, DTypes, as_dtype, is_integer
-from cktile_jit.emit.values import describe, kind_of
+from cktile_jit.dtypes import DType, DTypes, as_dtype
+from cktile_jit.emit.values import describe
 from cktile_jit.layout.arguments import as_int, as_ints
-from cktile_jit.pipelines.callbacks import asks_for
+from cktile_jit.pipelines.callbacks import asks_for, check_steps, checked_result
 from cktile_jit.pipelines.products import (
     FP8,
     accumulator_for,
@@ -245,17 +245,6 @@ class GemmPipeline:
             ck.note_fallback(f"{missing}, so both are widened, exactly, to {widened}")
 
 
-def check_steps(pipeline: Any, steps: Any) -> None:
-    """Refuse a call of a pipeline for another target, or for a number of steps that is none."""
-    if (target := ck.current_target()) != pipeline.target:
-        raise ck.TileError(
-            f"this {type(pipeline).__name__} is for {pipeline.target}, but the kernel is for "
-            f"{target}; make it inside the kernel, without `target=`"
-        )
-    if not is_integer(kind_of(steps).dtype):
-        raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")
-
-
 def check_types(user: str, a: DType, b: DType) -> None:
     """Refuse operands that cannot be multiplied."""
     for dtype in (a, b):
@@ -294,13 +283,7 @@ def _prepared(
 ) -> Any:
     """The user's function of a tile, with zeros again wherever k lies outside the view."""
     result = function(tile, **({"origin": window.origin} if asks_for(function, "origin") else {}))
-    lengths = tile.lengths[0], depth
-    if not isinstance(result, ck.DistributedTensor) or result.lengths != lengths:
-        raise ck.TileError(
-            f"`prepare_{name}` was given a {tile!r} and returned {describe(result)}; "
-            f"it must return a tile of {lengths}"
-        )
-    result = result.astype(dtype)
+    result = checked_result(f"prepare_{name}", tile, result, (tile.lengths[0], depth)).astype(dtype)
     if window.in_bounds[1]:
         return result
     k = window.gathered[1]

@@ -39,13 +39,10 @@ def gemm_outline(pipeline: GemmPipeline) -> Outline:
     )
 
 
-def attention_outline(pipeline: AttentionPipeline, target: ck.Target) -> Outline:
+def attention_outline(pipeline: AttentionPipeline) -> Outline:
     """Likewise for attention. A pass is one step of keys."""
-    tile, width, threads = (
-        pipeline.tile,
-        sum(pipeline.heads),
-        pipeline.tile.waves * target.wave_size,
-    )
+    tile, target, width = pipeline.tile, pipeline.target, sum(pipeline.heads)
+    threads = tile.waves * target.wave_size
     rows, machine = tile.waves * tile.queries, machine_of(target)
     step_bytes, scores = tile.keys * width * pipeline.dtype.itemsize, rows * tile.keys
     each_score = machine.vector("v_exp_f32").cycles + _SOFTMAX_INSTRUCTIONS * machine.slot

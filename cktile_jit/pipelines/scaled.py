@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, bit_width
 from cktile_jit.layout.arguments import as_ints
-from cktile_jit.pipelines.gemm import GemmPipeline, check_steps, cut_rows
+from cktile_jit.pipelines.callbacks import check_steps
+from cktile_jit.pipelines.gemm import GemmPipeline, cut_rows
 from cktile_jit.pipelines.products import instructions_for, runs_along_m, shapes_of
 from cktile_jit.pipelines.routes import Route, choose_route
 from cktile_jit.pipelines.scaled_parts import (

@@ -12,6 +12,7 @@ import cktile_jit as ck
 
 #: Weights may grow by 2 ** this before their row is rescaled. float16 holds up to 2 ** 15.
 _HEADROOM = 8
+_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(init=False)
@@ -33,11 +34,16 @@ class OnlineSoftmax:
 
     def __init__(self, product: Any, rate: Any, lift: int = 0, is_empty: Any = False) -> None:
         """A row's greatest weight is at least 2 ** `lift`. `is_empty` if no scores will come."""
+        if isinstance(rate, int | float | np.number) and not 0 < rate <= _FLOAT32.max:
+            raise ck.TileError(
+                f"a softmax's `rate` must be a positive float32, not {rate}; "
+                "give its sign to the queries or the scores"
+            )
         rows = product.c.reduced(1)
         self.rate, self.lift = ck.cast(rate, ck.float32), lift
         self.width = product.c_pack * rows.replicas
         # `top` starts finite, so that scores of -inf weigh 0 and not NaN.
-        starts = np.finfo(np.float32).min, rate, 0
+        starts = _FLOAT32.min, rate, 0
         self.top, self.slope, self.offset = (ck.full(rows, x, ck.float32) for x in starts)
         # An empty sum of values is 0, so with no keys the result must be 0 / 1.
         self.total = ck.full(product.c.sliced(1, 0, self.width), is_empty, ck.float32)
@@ -68,8 +74,16 @@ class OnlineSoftmax:
         top = ck.where(peak - self.top > self.most_growth, lifted, self.top)
         self.slope = _slope(top, self.rate)
         decay = ck.fast_exp2((self.top - top) * self.slope)[:, None]
-        self.top, self.offset, self.total = top, -top * self.slope, self.total * decay
+        # A row that is masked so far keeps the least `top`, which a slope of 2 would overflow.
+        self.offset = ck.fmin(-top * self.slope, _FLOAT32.max)
+        self.top, self.total = top, self.total * decay
         return sums * decay
+
+    def forget(self, sums: Any, condition: Any) -> Any:
+        """The sums and this softmax as if no scores had come, if a condition holds."""
+        self.top = ck.where(condition, _FLOAT32.min, self.top)
+        self.total = ck.where(condition, 1, self.total)
+        return ck.where(condition, 0, sums)
 
     def row_totals(self) -> Any:
         """The sum of each row's weights."""

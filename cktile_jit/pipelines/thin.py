@@ -14,7 +14,7 @@ from typing import Any
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, bit_width
 from cktile_jit.layout.arguments import as_int, as_ints
-from cktile_jit.pipelines.gemm import check_steps
+from cktile_jit.pipelines.callbacks import check_steps
 from cktile_jit.pipelines.products import instructions_for
 from cktile_jit.pipelines.scales import (
     HALVES,

@@ -84,6 +84,84 @@ def test_a_row_rounds_alike_whatever_its_neighbours_do(one_target):
     np.testing.assert_array_equal(check(q, k, v)[::2], alone[::2])
 
 
+@ck.tile_kernel
+def paged(q, k, v, pages, out, steps, *, schedule, rate=0.25, change=lambda scores: scores):
+    """Query i sees the keys `pages[i:]`."""
+    tile = pipelines.attention_tiles(ck.current_target(), q.dtype, 64)[-1]
+    pipeline = pipelines.AttentionPipeline(q.dtype, (64, 64), tile._replace(schedule=schedule))
+    keys = pipeline.k[0]
+
+    def windows(step):
+        page = ck.make_tile_window(view(pages), (keys,), (step * keys,))
+        return [
+            ck.make_gather_window(
+                ck.make_tile_window(view(array), pipeline.k, (0, 0)), ck.load_tile(page, indices)
+            )
+            for array, indices in zip((k, v), pipeline.key_indices, strict=True)
+        ]
+
+    def adjust(scores, step):
+        row, column = ck.tile_indices(pipeline.scores)
+        return change(ck.where(step * keys + column >= row, scores, -math.inf))
+
+    queries = ck.make_tile_window(view(q), pipeline.q, (0, 0))
+    sums, softmax = pipeline(queries, windows, steps, rate, adjust=adjust)
+    ck.store_tile(ck.make_tile_window(view(out), sums.lengths, (0, 0)), softmax.normalise(sums))
+
+
+def check_paged(rate=0.25, **options):
+    (q, k, v), pages = inputs(192), np.random.default_rng(0).permutation(192).astype(np.int32)
+    out = np.full(q.shape, 99, np.float32)
+    paged[1](q, k, v, pages, out, 3, rate=rate, **options)
+    scores = rate * q.astype(float) @ k[pages].astype(float).T
+    scores[np.tril_indices_from(scores, -1)] = -np.inf
+    weights = np.exp2(scores - scores.max(1, keepdims=True))
+    np.testing.assert_allclose(out, weights @ v[pages] / weights.sum(1, keepdims=True), atol=4e-3)
+    paged[1](q, k, v * np.nan, pages, out, 0, rate=rate, **options)
+    assert not out.any()
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"], indirect=True)
+@pytest.mark.parametrize("schedule", ["lockstep", "ping_pong"])
+def test_gathered_keys_of_which_rows_see_none_at_first(target, schedule):
+    check_paged(rate=3.0, schedule=schedule)
+
+
+@pytest.mark.parametrize("target", ["gfx942"], indirect=True)
+def test_adjusted_scores_may_have_another_type_and_order(target):
+    def reordered(scores):
+        own = scores.distribution
+        digits = own.thread_digits, own.element_digits[::-1], own.p_lengths
+        return ck.convert_tile(scores, ck.Distribution.from_digits(2, *digits)).astype(ck.float64)
+
+    check_paged(schedule="ping_pong", change=reordered)
+
+
+@pytest.mark.parametrize(
+    "steps, options, message",
+    [
+        (1.5, {}, "`steps` must be an integer"),
+        (1, {"rate": -1.0}, "`rate` must be a positive float32, not -1.0"),
+        (1, {"change": lambda _: None}, "`adjust` was given .* must return a tile"),
+    ],
+)
+def test_errors_of_calling(steps, options, message):
+    q, k, v = inputs(8)
+    arguments = q, k, v, np.zeros(8, np.int32), q.astype(np.float32), steps
+    with pytest.raises(ck.TileError, match=message):
+        paged.compile(*arguments, target="gfx942", schedule="ping_pong", **options)
+
+
+def test_outside_a_kernel():
+    tile = pipelines.attention_tiles("gfx942", np.float16, 64)[-1]
+    assert pipelines.AttentionPipeline(np.float16, (64, 64), target="gfx942").tile == tile
+    assert pipelines.AttentionPipeline(np.float32, (64, 64), target="gfx1100").tile.plain
+    with pytest.raises(ck.TileError, match="`keys` must be a power of two, not 48"):
+        pipelines.AttentionPipeline(np.float16, (64, 64), tile._replace(keys=48), target="gfx942")
+    with pytest.raises(ck.TileError, match="heads of up to 256, not 512"):
+        pipelines.attention_tiles("gfx942", np.float16, 512)
+
+
 @pytest.mark.parametrize(
     "name, schedule, message",
     [("gfx942", "fast", "no schedule 'fast'"), ("sm_90", "ping_pong", "needs.*use 'lockstep'")],

@@ -45,6 +45,8 @@ def attention_kernel(
     batch, head = divmod(rest * stack, q.shape[1])
     m0 = ck.assume(blocks - 1 - from_end, low=0) * bm
     start, steps = _own_keys(min(seq_k, m0 + bm) if variant.causal else seq_k, bn, out, variant)
+    if config.schedule == "ping_pong":  # It is chosen only where there are keys.
+        steps = ck.assume(steps, low=1)
     # The keys that all of the block's queries see.
     visible = min(seq_k, m0 + 1) if variant.causal else seq_k
 

@@ -8,7 +8,6 @@ from functools import lru_cache
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
 from cktile_jit.pipelines import AttentionPipeline, AttentionTile, attention_outline
-from cktile_jit.targets import targeting
 from cktile_jit.timing import Outline
 
 
@@ -40,5 +39,4 @@ def quickest(
 def _outline(
     target: ck.Target, dtype: DType, heads: tuple[int, int], tile: AttentionTile
 ) -> Outline:
-    with targeting(target):
-        return attention_outline(AttentionPipeline(dtype, heads, tile), target)
+    return attention_outline(AttentionPipeline(dtype, heads, tile, target=target))
