@@ -35,7 +35,8 @@ def place_group_tile(
     """For a grid of `most_row_tiles(...) * columns` blocks. Group g is rows `ends[g-1]:ends[g]`.
 
     `ends` is a 1-D array of at most `most_groups` integers. One that falls, or passes the `rows`,
-    counts as the nearest that does not, so each row is in exactly one group.
+    counts as the nearest that does not, so each row is in exactly one group. All of a block's
+    threads must call it.
     """
     capacity = ck.ceil_div(as_int(most_groups, "most_groups", 0) + 1, ck.get_warp_size())
     lanes = ck.named_distribution([{"lane": ck.get_warp_size(), "own": capacity}], "lane", "own")
@@ -48,7 +49,6 @@ def place_group_tile(
         limit = ck.where(group + shift < ends.shape[0], inside, rows).astype(ck.int32)
         return ck.block_tile_scan(limit, ck.maximum, axis=0)
 
-    # Every wave works this out for itself, which takes no barrier and no loop.
     starts, stops = limits(-1), limits(0)
     tiles = (stops - starts + (height - 1)) // height
     before = ck.block_tile_scan(tiles, ck.add, axis=0) - tiles
@@ -56,9 +56,8 @@ def place_group_tile(
     number = block_by_chiplet(blocks)
     tile = number // ck.assume(columns, low=1)
     is_own = (before <= tile) & (tile < before + tiles)
-    group, start, end, first = (
-        _total(ck.where(is_own, x, 0)) for x in (group, starts, stops, before)
-    )
+    found = [_total(ck.where(is_own, x, 0)) for x in (group, starts, stops, before)]
+    group, start, end, first, blocks, number = _from_first_thread(*found, blocks, number)
     count = ck.maximum(ck.ceil_div(end - start, height), 1)
     exists = ck.block_id(0) < blocks
     within = ck.assume(ck.where(exists, number - first * columns, 0), low=0, high=2**31 - 1)
@@ -70,3 +69,19 @@ def place_group_tile(
 def _total(tile: Any) -> Any:
     total = ck.block_tile_reduce(tile.astype(ck.int32), ck.add).item()
     return ck.assume(int(total), low=0, high=2**30)
+
+
+@ck.tile_function
+def _from_first_thread(*counts: Any) -> list[Any]:
+    """Through LDS, after which the compiler knows that the block agrees on them.
+
+    Loops and addresses then stay in scalar registers, and windows can be copied straight to LDS.
+    """
+    lds = ck.make_lds_view((len(counts),), ck.int32)
+    if ck.thread_id() == 0:
+        for place, count in enumerate(counts):
+            ck.store_scalar(lds, place, count)
+    ck.block_sync_lds()
+    agreed = [int(ck.load_scalar(lds, place)) for place in range(len(counts))]
+    ck.release_lds(lds)
+    return [ck.assume(count, low=0, high=2**30) for count in agreed]

@@ -27,7 +27,8 @@ def test_ping_pong_in_one_launch(target):
     with ck.simulate(target) as run:
         got = grouped_matmul(a, b, ends, block=(256, 256, 64))
     np.testing.assert_array_equal(got, exact(a, b, ends))
-    assert len(run.launches) == 1
+    (launch,) = run.launches
+    assert launch.kernel.report().timing.matrix_use > 0.95
 
 
 def test_more_groups_than_lanes_with_a_bias_and_an_epilogue(any_wave):
