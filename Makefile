@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint api
 
 demo: .venv/ready
 	$(BIN)/python examples/gemm.py
@@ -17,7 +17,11 @@ lint: .venv/has-dev
 	$(BIN)/mypy --config-file= --check-untyped-defs --follow-imports=silent --ignore-missing-imports \
 		examples/*.py examples/tutorial/*.py
 	$(BIN)/lint-imports
+	$(BIN)/python docs/make_api.py --check
 	$(BIN)/mkdocs build --strict -q
+
+api:
+	$(PYTHON) docs/make_api.py
 
 .venv/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("cktile_jit needs Python 3.11 or newer: try make PYTHON=python3.12")'

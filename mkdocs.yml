@@ -49,22 +49,3 @@ theme: readthedocs
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options:
-            extensions: [docs/made_functions.py]
-            filters:
-              - "!^_"
-              # What only the compiler uses.
-              - "!^(anchors|but|carried|check_assumptions|checked|compact|facts|ir|linked|loaded|owners|refusal|simulator)$"
-            inherited_members: true
-            members_order: source
-            show_if_no_docstring: true
-            show_labels: false
-            heading_level: 3
-            merge_init_into_class: true
-            show_bases: false
-            show_root_heading: true
-            show_root_full_path: false
-            show_source: false

@@ -44,9 +44,11 @@ _SM = ComputeUnit("SM", 16, 512, 8, 164 * KIB, 128, block_slots=32, lds_reserved
 
 @dataclass(frozen=True, repr=False)
 class Target:
-    """One GPU. `name`, `family`, `wave_size`, `lds_bytes` and `features` are public.
+    """One GPU architecture, such as gfx942.
 
-    An instruction's row names the feature that it needs.
+    `wave_size` is the number of lanes in a wave, and `lds_bytes` the most LDS that a block may
+    have. `features` names the instructions that it has, and `unit` what the blocks on one compute
+    unit share, from which a report works out the occupancy.
     """
 
     name: str
@@ -126,7 +128,7 @@ _current: ContextVar[Target | None] = ContextVar("target", default=None)
 
 
 def get_target(target: str | Target) -> Target:
-    """The table's row for a name, which may be a device's (`gfx942:sramecc+:xnack-`)."""
+    """The target of this name. A device's own, such as `gfx942:sramecc+:xnack-`, will do."""
     if isinstance(target, Target):
         return target
     found = TARGETS.get(str(target).partition(":")[0].strip().lower())

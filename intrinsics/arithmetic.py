@@ -172,6 +172,7 @@ def _function(formula: Callable[[Target, Expr], Expr]) -> Operation:
     return Operation(1, "f", formula, long=True)
 
 
+#: The elementwise operations, by NumPy's names.
 OPERATIONS: dict[str, Operation] = {
     "add": Operation(2, "biuf", lambda a, b: a | b if a.dtype == bool_ else a + b),
     "subtract": Operation(2, "iuf", operator.sub),

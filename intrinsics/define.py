@@ -27,6 +27,9 @@ def instruction(name: str, signature: Any, emit: Emit | Mapping[str, Emit]) -> I
 
     `emit` serves every target, or maps features to ways of emitting it: the first feature that the
     target has decides, and a target with none of them is refused before LLVM can abort on it.
+
+    A feature is a member of `Target.features`, such as "amdgcn", "ptx" or a family's name. Each way
+    is called as `emit(builder, target, *operands)`, and gives the LLVM value of the result.
     """
 
     def emit_for(builder: ir.IRBuilder, target: Target, *operands: ir.Value) -> ir.Value | None:

@@ -25,6 +25,7 @@ def _letter(axis: int) -> str:
     return "xyz"[axis]
 
 
+#: `thread_id()` is the thread's number in its block.
 thread_id = instruction(
     "thread_id",
     types.int32(),
@@ -34,6 +35,7 @@ thread_id = instruction(
 
 @cache
 def block_id(axis: int) -> Intrinsic:
+    """The block's place in the grid along an axis."""
     letter = _letter(axis)
     on_amd = _read(f"amdgcn.workgroup.id.{letter}")
 

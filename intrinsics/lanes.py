@@ -98,6 +98,7 @@ wave_any = instruction(
     "wave_any", types.boolean(types.boolean), {"amdgcn": _any_on_amd, "ptx": _any_on_nvidia}
 )
 
+#: `lane_id()` is the thread's number in its wave.
 lane_id = instruction("lane_id", types.int32(), {"amdgcn": _mbcnt, "ptx": _laneid})
 
 #: `permute(value, lane)` is the `value` of that lane, counted modulo the wave size.

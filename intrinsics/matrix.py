@@ -289,6 +289,11 @@ def mma_ops(target: str | Target, dtype: Any = None) -> tuple[MmaOp, ...]:
     """A target's matrix instructions, one row for each choice of input types.
 
     With `dtype`, only those that take it as A or as B.
+
+    The table has every dense, single-block instruction at the target's native wave size, except for
+    f8f6f4's 6-bit formats. AMD's layouts are those of its matrix instruction calculator 1.3.2. That
+    has no gfx950, whose new shapes and scales follow Triton. On RDNA4 a lane's 16-bit inputs are
+    eight consecutive k, which is the calculator's order with k permuted alike in A and B.
     """
     features = get_target(target).features
     rows = [row for feature in _TABLES if feature in features for row in _rows(feature)]

@@ -18,7 +18,37 @@ SCALE_TYPE = "float8_e8m0fnu"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class MmaOp:
-    """One wave's `c + a @ b.T`, with `a` over (m, k), `b` over (n, k) and `c` over (m, n)."""
+    """One wave's `c + a @ b.T`, with `a` over (m, k), `b` over (n, k) and `c` over (m, n).
+
+    A row checks that its distributions agree. Pass one of your own to `WaveWiseMma` as `op=`. This
+    is RDNA4's int8 instruction with its clamp bit set, which the simulator already models.
+
+    Example:
+
+        from dataclasses import replace
+
+        from cktile_jit.intrinsics import llvm
+
+        def emit_clamped(builder, target, a, b, c):
+            name, yes = "llvm.amdgcn.wmma.i32.16x16x16.iu8.v8i32.v2i32", llvm.I1(1)
+            a, b = (builder.bitcast(x, llvm.words(64)) for x in (a, b))
+            return llvm.call(builder, name, c.type, yes, a, yes, b, c, yes)
+
+        plain = next(op for op in ck.mma_ops("gfx1201") if op.a_dtype == op.b_dtype == ck.int8)
+        clamped = replace(plain, emit=emit_clamped)
+
+        @ck.tile_kernel
+        def accumulate(c):
+            mma = ck.WaveWiseMma(ck.int8, ck.int8, ck.int32, (16, 16, 16), op=clamped)
+            window = ck.make_tile_window(ck.make_naive_tensor_view(c), (16, 16), (0, 0), mma.c)
+            a, b = ck.full(mma.a, 1, ck.int8), ck.full(mma.b, 1, ck.int8)
+            ck.store_tile(window, mma(a, b, ck.load_tile(window)))
+
+        c = np.full((16, 16), 2**31 - 5, np.int32)
+        with ck.simulate("gfx1201"):
+            accumulate[1](c)
+        assert (c == 2**31 - 1).all()
+    """
 
     name: str
     #: What a target needs to have the instruction.

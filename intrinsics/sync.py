@@ -150,6 +150,10 @@ def release(space: Space) -> Intrinsic:
     """Goes before an atomic in `space`, which then publishes the thread's earlier accesses.
 
     Orders are fences round a relaxed atomic, since buffer atomics and LLVM's NVPTX take no other.
+
+    To other blocks, it waits for the wave's accesses; gfx942 and gfx950 first write back their L2.
+    This and `acquire` follow LLVM's AMDGPU memory model, and on NVIDIA GPUs each is
+    `fence.acq_rel.gpu`.
     """
     waits, promise = {
         Space.LDS: (_FULL_WAITS, Note.BLOCK_RELEASE),
@@ -174,7 +178,10 @@ def release(space: Space) -> Intrinsic:
 
 @cache
 def acquire(space: Space) -> Intrinsic:
-    """Goes after an atomic in `space`: later accesses see what earlier ones there published."""
+    """Goes after an atomic in `space`: later accesses see what earlier ones there published.
+
+    From other blocks, it waits for the atomic, and then invalidates the caches that are not shared.
+    """
 
     def emit(builder: ir.IRBuilder, target: Target) -> None:
         fence(builder, scope_of(space, target), "acquire")

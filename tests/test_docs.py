@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+REFERENCE = runpy.run_path(str(DOCS / "make_api.py"))["page"]()
 
 
 def pages(having=""):
@@ -27,10 +28,22 @@ def code_of(text):
     return "".join(part if i % 2 else "\n" * part.count("\n") for i, part in enumerate(parts))
 
 
+def examples():
+    """A page's blocks run as one script. The reference's run alone, as the docstrings have them."""
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        if page.name != "api.md" and "```python" in text:
+            yield pytest.param(code_of(text), id=page.stem)
+    imports, *entries = REFERENCE.split("\n### ")
+    for entry in entries:
+        for code in BLOCK.findall(entry):
+            yield pytest.param(BLOCK.search(imports)[1] + code, id=entry.split("\n")[0])
+
+
 @pytest.mark.filterwarnings("ignore:no GPU found")
-@pytest.mark.parametrize("page", pages("```python"))
-def test_code_runs(page, tmp_path, monkeypatch):
-    code, script = code_of(page.read_text(encoding="utf-8")), tmp_path / f"{page.stem}_md.py"
+@pytest.mark.parametrize("code", list(examples()))
+def test_code_runs(code, tmp_path, monkeypatch):
+    script = tmp_path / "example.py"
     assert code.strip()
     script.write_text(code, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
@@ -91,10 +104,19 @@ def test_tables_lead_to_real_names(page):
     assert checked > 40
 
 
-def test_the_reference_has_every_public_name():
-    documented = re.findall(r"(?m)^::: cktile_jit\.(\w+)$", (DOCS / "api.md").read_text())
-    types = re.findall(r"`ck\.(\w+)`", (DOCS / "api.md").read_text())
-    assert sorted({*documented, *types} - {"ops", "pipelines"}) == ck.__all__
+def test_the_reference_has_every_public_name_with_its_parameters():
+    public = {f"ck.{name}": getattr(ck, name) for name in ck.__all__}
+    for module in ("ops", "pipelines", "timing"):
+        names = getattr(ck, module).__all__
+        found = {name: getattr(getattr(ck, module), name) for name in names if name not in dir(ck)}
+        public |= {f"ck.{module}.{name}": thing for name, thing in found.items()}
+    for name, thing in public.items():
+        assert re.search(rf"{re.escape(name)}\b", REFERENCE), name
+        if inspect.isfunction(thing):
+            spelled = re.search(rf"py\n{re.escape(name)}(\(.*?)\n```", REFERENCE, re.DOTALL)
+            (function,) = ast.parse(f"def f{spelled[1]}: ...").body
+            listed = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+            assert listed == set(inspect.signature(thing).parameters), name
 
 
 def test_the_site_has_every_page():

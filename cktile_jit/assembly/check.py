@@ -31,8 +31,32 @@ class Checked(NamedTuple):
 def check_assembly(asm: str, target: str | Target) -> list[Hazard]:
     """The hazards in AMDGPU assembly, in order of their lines; empty if there are none.
 
-    It takes any compiler's assembly, or what `llvm-objdump -d` prints. A kernel's own `.asm` also
-    says, in comments, what each barrier promises and where the source lets lanes be off.
+    It takes any compiler's assembly, or what `llvm-objdump -d` prints, and follows every path
+    through it. A *wait state* is one issued instruction, or one cycle of an `s_nop`; the hardware
+    needs a set number of them between certain instructions. The rules are:
+
+    - `load-wait`: a register is read or overwritten before the wait for the load that fills it.
+    - `barrier-wait`: an LDS access is in flight at a barrier. For `block_sync` on RDNA a global
+      access counts too, and at a release to other blocks, any access or write-back.
+    - `copy-wait`: more copies to LDS are in flight than `async_load_wait` allows.
+    - `lane-mask`: a matrix or cross-lane instruction runs with fewer lanes than the source gave it.
+    - `matrix-spacing`: too few wait states stand before or after a matrix instruction.
+    - `store-data`: the data of a 12- or 16-byte store is overwritten too soon.
+    - `spacing`: DPP, a permlane, `readlane`, a transcendental, `m0`, or two fp4 conversions into
+      one register have too few wait states.
+    - `scale-register`: a scaled MFMA's scale is not in a vector register.
+    - `block-id`: on RDNA4, block y is read with z in its upper half.
+    - `illegible`: there are macros, symbolic registers or counts, or a jump with no label. Nothing
+      else is then checked, and this function raises a `TileError`.
+
+    In a kernel's own `.asm`, comments that start with `; cktile:` say what each barrier promises
+    and where the source lets lanes be off. In other assembly, a barrier need only finish LDS
+    stores, and any cross-lane instruction under a narrowed mask is reported.
+
+    It does not check RDNA's `s_wait_alu`, nor CDNA's other wait states, such as those between a
+    comparison and the use of its mask. It misses an instruction that has sunk into a branch that
+    has cross-lane instructions or Numba functions of its own. Once a saved mask has been copied or
+    spilled, it takes all lanes to be on.
     """
     hazards = _as_hazards(*_search(asm, get_target(target)))
     if hazards and (first := hazards[0]).rule == "illegible":

@@ -16,7 +16,14 @@ from cktile_jit.module import Printed
 
 
 def static_print(*values: Any, sep: str = " ") -> None:
-    """Print once, while the kernel is compiled. A run-time value shows as its type."""
+    """Print once, while the kernel is compiled. A run-time value shows as its type.
+
+    Python's own `print` and `assert` run in the simulator, and cost nothing on a GPU. `print` shows
+    a scalar once if the block's threads agree on it, and otherwise by thread. It shows a whole
+    tile, or any part such as `tile[3, 5]`, and always ends its line. A kernel that prints is
+    simulated on one core. An assertion's message may quote scalars, and tiles that are distributed
+    as its condition is, which show the element that failed.
+    """
     current_trace().findings.output.append(with_types(sep.join(map(str, values))))
 
 

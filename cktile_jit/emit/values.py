@@ -77,7 +77,35 @@ class Vector(Value):
 
 
 class Scalar(Operand, Value):
-    """A run-time number. Each lane has its own, unless it is `uniform`."""
+    """A run-time number. Each lane has its own.
+
+    Types combine as in NumPy 2. Python's numbers are *weak*: they take the type of what they meet.
+    So are scalar arguments, shapes, ids and indices. These rules hold for the elements of tiles
+    too:
+
+    - Python's integers are exact within 64 bits. They are held in 32 where their bounds are known
+      to fit, and `ck.assume` gives a bound.
+    - A run-time Python integer that meets a typed integer gives a Python integer, so
+      `block * 256 + uint8_pixel` does not wrap. The exceptions keep their type: a result that
+      cannot leave it, such as `uint8_pixel & lane_id()`, a uint32, a uint64, and the left side of a
+      shift.
+    - Typed integers wrap as in NumPy, among themselves and with constants. But a loaded index times
+      a pitch, plus other terms, is exact if it goes straight into an index, a `range` or a sum with
+      a run-time Python integer. Widen it with `astype` before you divide it, or carry it through a
+      branch or a loop.
+    - A Python integer that must take a type, as in a store, has to fit. If it does not, a JIT-time
+      one is an error, and the simulator reports a run-time one. `astype` cuts it on purpose. `int`,
+      `round` and `range` read a uint64 as an int64, under the same check.
+    - An integer that is too large for float16 or a narrower float meets it in float32, so the mean
+      of 70,000 elements is right.
+    - Comparisons of integers are exact, whatever their types. So are `min` and `max` of scalars,
+      which for a uint64 and a signed integer give an int64 and a uint64.
+    - As in NumPy, `~` on a boolean is `not`, an integer divided by zero with `//` or `%` gives 0,
+      and a shift by a negative or too large count shifts everything out. The simulator reports an
+      integer to a negative run-time power.
+    - To `isinstance` and `type`, it is the `int`, `float`, `bool` or NumPy scalar that it stands
+      for. `isinstance(x, ck.Scalar)` tells a run-time number from a JIT-time one.
+    """
 
     __slots__ = ("dtype", "facts", "uniform", "unwrapped", "weak")
     _rank = 0

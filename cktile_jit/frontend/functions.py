@@ -55,6 +55,14 @@ def tile_function(function: Function) -> Function:
     """Mark a helper that branches or loops on run-time values. It is inlined where it is called.
 
     Helpers that only compute need no mark. Outside a kernel, the function runs as plain Python.
+
+    Functions and lambdas that are defined inside a kernel need no mark either. In comprehensions
+    and unmarked helpers, `range` is Python's own.
+
+    Unmarked helpers may use `with`, `yield` and `global`, and may use `try` round JIT-time work or
+    with handlers that raise. Properties, operator methods and installed packages run unchecked
+    unless they are marked, so `is` and `type` in them see the objects that stand for run-time
+    values. `hasattr` does so everywhere.
     """
     return cast(
         Function, function if isinstance(function, TileFunction) else TileFunction(function)

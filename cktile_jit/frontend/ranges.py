@@ -61,7 +61,7 @@ def static_range(*bounds: int) -> list[int]:
 
 
 def unrolled(indices: range, factor: int) -> Range | range:
-    """The same `range`, with `factor` iterations in each pass of the machine's loop."""
+    """The `range` of `indices`, as a loop with `factor` iterations in each pass."""
     if not isinstance(indices, range | Range):
         raise TileError(f"`unrolled` takes a `range`, but this is {describe(indices)}")
     if not 1 <= factor.__index__() <= 256:

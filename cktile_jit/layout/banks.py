@@ -131,7 +131,24 @@ _DEFAULT_RUNS = {32: 32, 64: 16, 96: 8, 128: 8}
 
 
 def bank_rule(target: str | Target, kind: str, bits: int) -> BankRule:
-    """The rule for accesses of `bits` a lane. `kind` is one of `KINDS`."""
+    """The rule for accesses of `bits` a lane. `kind` is one of `KINDS`.
+
+    A word is 4 bytes, and word w lies in bank `w % banks`. An instruction serves its lanes in
+    phases. Each phase costs one conflict cycle for every distinct word, beyond the first, on its
+    busiest bank. This project measured none of the rules. Those that are `measured` rest on others'
+    published measurements. The rest are only stated in a guide or a compiler, or are the default of
+    32 banks and 128 bytes a phase, as all of NVIDIA's are. The tests reproduce three published sets
+    of counts, such as this one from amd-shark-ai's `empirical-lds` on an MI300X.
+
+    Example:
+
+        from cktile_jit.layout.banks import bank_rule, conflict_cycles
+
+        rule = bank_rule("gfx942", "read", 32)
+        strides = np.array([[4], [8], [16], [32], [64], [128], [256]])
+        assert conflict_cycles(rule, strides * np.arange(64)).tolist() == [0, 2, 6, 14, 30, 62, 62]
+        assert rule.measured and rule.banks == 32
+    """
     bits = as_int(bits, "bits")
     if kind not in KINDS or bits not in WIDTHS:
         raise TileError(

@@ -19,11 +19,18 @@ M, N = 0, 1
 class Generic2dBlockShape:
     """A block of `thread_per_block` threads over `block_tile`, each holding runs of `vector`.
 
-    Without `warp_size`, whatever depends on it takes that of the kernel that asks, so one shape
-    serves wave32 and wave64 alike.
+    Without `warp_size`, one shape serves wave32 and wave64 kernels, and each reads it with its own
+    wave size. Outside a kernel or `simulate`, the members that count waves then raise, as do
+    `block_size` and `distribution`.
 
-    As in CK, every row of threads gets whole waves, even a row shorter than a wave. The spare lanes
-    hold replicas; `coalesced_distribution` puts every lane to work.
+    As in CK, every row of threads gets whole waves, even a row shorter than a wave. So 16 x 16
+    threads make a block of 1,024 on wave64, in which three lanes in four hold replicas.
+    `coalesced_distribution` puts every lane to work.
+
+    Example:
+
+        shape = ck.Generic2dBlockShape((2, 1024), (2, 128), (1, 2), warp_size=64)
+        assert (shape.warp_per_block_n, shape.repeat_n, shape.block_size) == (2, 4, 256)
     """
 
     block_tile: tuple[int, ...]

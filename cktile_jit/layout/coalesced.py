@@ -23,10 +23,20 @@ _TOLERABLE_ELEMENTS = 32
 def coalesced_distribution(
     lengths: Sequence[int], dtype: Any, waves: int | Sequence[int], warp_size: int | None = None
 ) -> Distribution:
-    """Spread a tile of any rank over `waves` waves, up to 16 bytes a lane along its last dimension.
+    """Spread a tile over `waves` waves, with up to 16 bytes a lane along its last dimension.
 
-    The vector narrows if that puts more lanes to work. Only the lanes that no even split of the
-    tile can occupy hold replicas. `waves` is a count, or a grid of waves to multiply out.
+    Neighbouring lanes lie side by side, so memory is read in whole lines. The tile may have any
+    rank, and lengths need not be powers of two. `waves` is a count, or a grid of waves to multiply
+    out. In a kernel, leave out `warp_size` to get the target's.
+
+    For a small tile the vector narrows, so that every lane has work. If the tile's size is no
+    multiple of the thread count, the lanes that are left over hold replicas. When that leaves a
+    lane more than 32 elements it warns: round the tile up, since a window may overhang its view.
+
+    Example:
+
+        spread = ck.coalesced_distribution((64, 64), ck.float16, waves=4, warp_size=64)
+        assert spread.elements == 16 and spread.run_length(1) == 8
     """
     lengths = as_ints(lengths, "lengths", minimum=1)
     is_grid = isinstance(waves, tuple | list)

@@ -61,6 +61,14 @@ def space_filling_curve(
     """The accesses that cover `lengths`, with the slowest dimension first in `dim_access_order`.
 
     A snake turns round at the end of each sweep, so that every step moves along one dimension.
+
+    The curve is a sequence of each access's first index.
+
+    Example:
+
+        curve = ck.space_filling_curve((2, 6), (0, 1), (1, 2))
+        assert list(curve) == [(0, 0), (0, 2), (0, 4), (1, 4), (1, 2), (1, 0)]
+        assert curve.step_between(2, 3) == (1, 0)
     """
     lengths = as_ints(lengths, "lengths", minimum=1)
     order = as_ints(dim_access_order, "dim_access_order")

@@ -58,7 +58,15 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class TensorDescriptor:
-    """Maps a tensor's indices to offsets in memory, counted in elements."""
+    """Maps a tensor's indices to offsets in memory, counted in elements.
+
+    Lengths may be Python integers or, inside a kernel, run-time values.
+
+    Kernels are stricter than `is_valid`. An index that leaves its dimension at any stage lies
+    outside the view, so a load gives the fill value and a store is dropped. That covers an embed or
+    an offset that overshoots, run-time lengths that disagree, and an xor whose width is no power of
+    two. Checks that JIT-time lengths make needless are left out.
+    """
 
     base_lengths: Index
     base_strides: Index
@@ -181,6 +189,16 @@ def transform_tensor_descriptor(
     """Add a stage: `transforms[i]` takes the old `lower_dims[i]` to the new `upper_dims[i]`.
 
     Each old and each new dimension appears exactly once. A lone number stands for a list of one.
+
+    A transform whose lengths differ from those of its old dimensions raises a `TileError`, if both
+    are known at JIT time.
+
+    Example:
+
+        rows = ck.make_naive_tensor_descriptor((4, 6), (8, 1))
+        merge = ck.make_merge_transform((4, 6))
+        flat = ck.transform_tensor_descriptor(rows, [merge], [[0, 1]], [[0]])
+        assert flat.lengths == (24,) and flat.offset((7,)) == 9
     """
     if not isinstance(descriptor, TensorDescriptor):
         raise TileError(

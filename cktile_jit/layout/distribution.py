@@ -40,10 +40,11 @@ _cached = lru_cache(maxsize=4096)
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Distribution:
-    """What an encoding means. Two are equal when every thread holds the same elements in order.
+    """Which thread holds each element of a tile, and in which of its registers.
 
-    A thread's number is the row-major flattening of the P dimensions, and an element's number
-    within its thread that of the Y dimensions.
+    Two are equal when every thread holds the same elements in the same order, however they were
+    spelled. A thread's number is the row-major flattening of the encoding's P (partition)
+    dimensions, and an element's number within its thread is that of the Y dimensions.
     """
 
     encoding: Encoding
@@ -136,7 +137,8 @@ class Distribution:
     def sliced(self, axis: int, start: int, stop: int) -> Distribution:
         """The part from `start` to `stop` along `axis`: each thread keeps some elements, in order.
 
-        They are those whose `element_offsets` along `axis` lie in that range.
+        They are those whose `element_offsets` along `axis` lie in that range. A slice that cuts
+        across lanes is refused.
         """
         axis = as_axis(axis, self.ndim)
         start, stop = as_int(start, "a slice's start"), as_int(stop, "a slice's stop")

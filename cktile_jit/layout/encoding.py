@@ -23,7 +23,25 @@ REPLICA = 0
 
 @dataclass(frozen=True, init=False, repr=False)
 class Encoding:
-    """CK's `tile_distribution_encoding`. Two are equal when they are spelled alike."""
+    """CK's `tile_distribution_encoding`. Two are equal when they are spelled alike.
+
+    It names a digit by (major, minor). Major 0 is the list of replica digits `rs_lengths`, major i
+    + 1 is dimension i's list in `hs_lengthss`, and minor is the place in that list. An encoding is
+    accepted wherever a distribution is.
+
+    Example:
+
+        encoding = ck.tile_distribution_encoding(
+            rs_lengths=[],
+            hs_lengthss=[[2, 4, 8], [8, 8]],
+            ps_to_rhss_major=[[1], [1, 2]],
+            ps_to_rhss_minor=[[1], [2, 0]],
+            ys_to_rhs_major=[1, 2],
+            ys_to_rhs_minor=[0, 1],
+        )
+        spread = ck.make_static_tile_distribution(encoding)
+        assert spread == ck.coalesced_distribution((64, 64), ck.float16, waves=4, warp_size=64)
+    """
 
     rs_lengths: tuple[int, ...]
     hs_lengthss: tuple[tuple[int, ...], ...]

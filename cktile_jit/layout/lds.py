@@ -35,7 +35,10 @@ _ROW_MASKS = {2: (0, 0, 1, 1), 4: (0, 1, 2, 3), 8: (1, 7, 2, 4), 16: (9, 7, 2, 4
 
 
 def make_padded_descriptor(lengths: Sequence[int], pad: int) -> TensorDescriptor:
-    """A row-major tile with `pad` unused elements after each row."""
+    """A row-major tile with `pad` unused elements after each row.
+
+    A pad of 16 bytes keeps accesses wide.
+    """
     lengths, pad = as_ints(lengths, "lengths", minimum=1), as_int(pad, "pad", minimum=0)
     pitch = [length + pad for length in lengths[-1:]]
     return TensorDescriptor(lengths, row_major_strides((*lengths[:-1], *pitch)))
@@ -54,6 +57,13 @@ def make_swizzled_descriptor(
     Given `dtype`, the chunks are 16 bytes, and the order is one in which row writes and matrix
     operand reads avoid bank conflicts on every target. Or spell it out: chunk c of `vector`
     elements lies at `c ^ (row // rows_per_phase % period)`. The last two dimensions are swizzled.
+
+    By the bank model, the order that `dtype` chooses has no conflicts for 16-byte writes along
+    rows, nor for 16-byte reads of matrix operands with 16 or 32 rows (tested on every family, for
+    rows of 32 to 512 bytes). Nor has it any for gfx950's transposing reads of 16-bit operands (rows
+    of 64 to 512 bytes). It does not cure narrower operand reads, and reading whole rows back can
+    conflict. The textbook `vector=8, period=8` suits that better, but conflicts for 32-row operands
+    on gfx950.
     """
     lengths = as_ints(lengths, "lengths", minimum=1)
     rows_per_phase = as_int(rows_per_phase, "rows_per_phase", minimum=1)

@@ -22,6 +22,15 @@ def named_distribution(
     `hs` has a dict of digits and their lengths for each tile dimension, and `rs` one for the
     replicas. `ps` names the digits of each P dimension (waves, then lanes), and `ys` those that
     number a thread's elements. A lone name stands for a list of one.
+
+    Each digit appears once in `ps` or `ys`. A replica digit cannot go in `ys`, and a digit of
+    length 1 may go unused.
+
+    Example:
+
+        # Element 4 * t + v of 256 is element v of thread t.
+        spread = ck.named_distribution(hs=[{"t": 64, "v": 4}], ps=[["t"]], ys=["v"])
+        assert (spread.lengths, spread.threads, spread.elements) == ((256,), 64, 4)
     """
     groups = [{} if rs is None else rs, *as_tuple(hs, "hs")]
     ids: dict[str, DigitId] = {}

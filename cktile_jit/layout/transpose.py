@@ -40,7 +40,14 @@ _SWAPPED_MAJOR = (REPLICA, 2, 1)
 
 @dataclass(frozen=True)
 class DefaultTranspose:
-    """The policy of gfx950's transposing reads. A user's policy overrides any of its members."""
+    """The policy of gfx950's transposing reads.
+
+    They work on a *quad*: a group of 16, 32 or 64 lanes reads 8 bytes each along rows, and each
+    lane receives a run of a column. Elements have 8 or 16 bits. Unlike CK's, this policy refuses
+    wider ones, and does not treat them as bytes.
+
+    For a `policy=` of your own, pass a subclass, or an instance of one, that overrides any member.
+    """
 
     dtype: DType
 
@@ -97,7 +104,20 @@ class DefaultTranspose:
 @dataclass(frozen=True, init=False)
 class TransposeTileDistributionTraits:
     """The encoding on the other side of a transposing load. With `reverse`, `encoding` is the
-    loaded tile's, and the other addresses memory."""
+    loaded tile's, and the other addresses memory.
+
+    `load_tile_transpose` works this out by itself. The traits are for code that follows CK in
+    deriving one encoding from the other. An encoding is valid if it has two dimensions and ends in
+    the policy's quad: in its digits of each dimension, its last P dimension and its Y dimensions.
+    The traits raise on any other.
+
+    Example:
+
+        quad = ck.DefaultTranspose(ck.float16).quad_input_encoding(64)
+        addressing = ck.input_tile_distribution_encoding(quad, 1, 2, 2, 2)
+        loaded = ck.OutputTileDistributionTraits(addressing, ck.float16).transposed_encoding
+        assert ck.InputTileDistributionTraits(loaded, ck.float16).transposed_encoding == addressing
+    """
 
     encoding: Encoding
     policy: DefaultTranspose

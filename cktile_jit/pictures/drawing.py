@@ -40,9 +40,30 @@ def draw(
 ) -> Picture:
     """A picture of a distribution, of a matrix instruction's operands, an LDS layout or a timing.
 
-    `region`, such as `numpy.s_[16:32, :8]`, shows one part element by element. `target` or
-    `warp_size` says where waves end. An LDS layout is a view, or a descriptor with its `dtype`;
-    `read` or `write` adds the bank conflicts of accessing it with that distribution on `target`.
+    A distribution may also be an encoding, or anything with a `.distribution`. A matrix instruction
+    is a row of `mma_ops`, or a `WaveWiseMma`. Their cells read as follows:
+
+    - `W2 L9 r0-7`: lane 9 of wave 2 holds these neighbours as its elements 0 to 7.
+    - `L3,19` or `L3,..`: two lanes, or more, hold copies. A note above the grid lists them.
+    - `W1 r+8`: this block is laid out like the first, but in wave 1 and 8 elements further on.
+
+    A large tile is drawn twice: whole in blocks, and its first block in full. A grid of more than
+    32 rows or columns leaves out its middle, and `region`, such as `numpy.s_[16:32, :8]`, shows any
+    part element by element. With more than two dimensions, the last runs across and the others
+    down. The wave size is `warp_size`, or that of `target` or of the running kernel. Failing those,
+    it is the length of the last P dimension if that is 32 or 64, and otherwise 64.
+
+    An LDS layout is a view, or a descriptor with its `dtype`. The first grid is the tile, with each
+    element's banks, and the second is memory, with one line of banks to a row. `read` or `write`
+    takes a distribution. The picture then counts the conflict cycles of that access at the tile's
+    first corner on `target`, and marks the slowest phase. Marked cells in one column of the second
+    grid are a conflict.
+
+    Example:
+
+        mma = ck.WaveWiseMma(ck.float16, ck.float16, ck.float32, (16, 16, 32), target="gfx942")
+        layout = ck.make_swizzled_descriptor((16, 64), ck.float16)
+        print(ck.draw(layout, dtype=ck.float16, target="gfx942", read=mma.a))
     """
     gpu = current_target() if target is None else get_target(target)
     heading = [] if title is None else [str(title)]

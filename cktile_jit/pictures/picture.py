@@ -16,7 +16,10 @@ from cktile_jit.pictures.timeline import Timeline
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """Print it, leave it as the last value of a notebook's cell, or `save` it."""
+    """Print it, leave it as the last value of a notebook's cell, or `save` it.
+
+    Titles and names are always shown as plain text, and never as markup or terminal codes.
+    """
 
     #: A title, then notes on the whole picture.
     heading: tuple[str, ...]

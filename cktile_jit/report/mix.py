@@ -13,7 +13,11 @@ from cktile_jit.targets import Target
 
 @dataclass(frozen=True)
 class Mix:
-    """One wave's pass through a loop or a kernel. Both sides of a branch count."""
+    """One wave's pass through a loop or a kernel. Both sides of a branch count.
+
+    Inner loops are left out, and an unrolled loop's pass covers several of your iterations. `kinds`
+    counts the instructions by kind, such as "LDS read", and `mnemonics` by name.
+    """
 
     #: The label of the loop's header; None stands for a whole kernel that has no loop.
     loop: str | None

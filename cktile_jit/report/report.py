@@ -52,7 +52,15 @@ class Compiled(Protocol):
 
 
 class Report:
-    """A kernel's resources, instructions and timing. `print` it, or use `as_dict` or `to_json`."""
+    """A kernel's resources, instructions and timing. `print` it, or use `as_dict` or `to_json`.
+
+    `.resources` has the registers and spills. The dict has `"format": 1`, and keys may be added
+    under the same number.
+
+    NVIDIA's driver compiles PTX further, so there the instruction counts are PTX's and not the
+    machine's. Registers and spills come from the driver if the current card is of the kernel's
+    target. Otherwise they are None, and the occupancy is an upper bound.
+    """
 
     def __init__(self, compiled: Compiled, profile: Profile | None = None) -> None:
         self._compiled, self._staged, self._profile = compiled, compiled.staged, profile
@@ -61,6 +69,7 @@ class Report:
 
     @cached_property
     def occupancy(self) -> Occupancy:
+        """How many blocks fit on a compute unit, and which resource runs out first."""
         staged = self._staged
         return occupancy(staged.target, staged.block_size, staged.lds_bytes, self.resources)
 
@@ -92,7 +101,7 @@ class Report:
 
     @property
     def matrix_instructions(self) -> dict[str, int]:
-        """How often each stands in the code."""
+        """The matrix instructions in the code, and how often each stands there."""
         used = (each.mnemonic for each in self._instructions if each.kind == MATRIX)
         return dict(Counter(used).most_common())
 
@@ -107,7 +116,13 @@ class Report:
         return self._compiled.hazards
 
     def listing(self, hot_loop: bool = False) -> str:
-        """The assembly, or that of the hot loop, with the Python lines beside it."""
+        """The assembly, or that of the hot loop, with the Python lines beside it.
+
+        A Python line stands beside the first instruction that comes from it, and holds until the
+        next. `helper.py:7 < gemm.py:30` is line 7 of a helper that line 30 called. `(no one line)`
+        marks what the back end added or merged. The first use compiles the kernel again, with line
+        directives.
+        """
         rows = []
         for (label, loop), block in groupby(self._located, lambda each: (each.label, each.loop)):
             if hot_loop and loop != self.hot_loop.loop:

@@ -50,7 +50,19 @@ else:
 class CompiledKernel(Program):
     """A kernel for one target, one set of JIT-time values and one specialisation of its arguments.
 
-    The register counts of an NVIDIA target come from the driver, and are None without that card.
+    It comes from `kernel.compile`, or is the `.kernel` of a simulated launch.
+
+    PTX has no registers until NVIDIA's driver compiles it. So for an NVIDIA target the register
+    counts come from the card, and are None without that card.
+
+    Example:
+
+        @ck.tile_kernel
+        def double(x):
+            ck.store_scalar(x, ck.thread_id(), 2 * ck.load_scalar(x, ck.thread_id()))
+
+        compiled = double.compile(np.zeros(64, np.float32), target="gfx942")
+        assert "buffer_load_dword" in compiled.asm and compiled.spills == 0
     """
 
     def __init__(self, staged: StagedKernel) -> None:
@@ -105,7 +117,7 @@ class CompiledKernel(Program):
 
     @property
     def code_object(self) -> bytes:
-        """What the driver loads: a linked ELF file, or PTX. A hazard withholds it."""
+        """What the driver loads: a linked ELF file, or PTX. It raises if there are `hazards`."""
         if error := self.refusal():
             raise error
         return self.linked
@@ -146,15 +158,20 @@ class CompiledKernel(Program):
 
     @property
     def agprs(self) -> int | None:
+        """Accumulation registers per thread, which only CDNA has."""
         return self.resources.agprs
 
     @property
     def sgprs(self) -> int | None:
+        """Scalar registers per wave."""
         return self.resources.sgprs
 
     @property
     def spills(self) -> int | None:
-        """Vector registers that did not fit and live in memory."""
+        """Vector registers that did not fit and live in memory; on NVIDIA, words of local memory.
+
+        Any spill earns a `TileWarning` on AMD targets, and more than four do on NVIDIA's.
+        """
         return self.resources.spills
 
     @delaying_forks()
@@ -172,7 +189,21 @@ class CompiledKernel(Program):
         return Report(self, profile)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write `path`.json and the code object beside it, for `load_kernel`. Gives the former."""
+        """Write `path`.json and the code object beside it, for `load_kernel`. Gives the former.
+
+        It replaces an earlier kernel, and refuses to overwrite any other file. Processes may save
+        to one path and load from it at once, and each sees a whole kernel. Across machines that
+        holds if they save the same kernel. The JSON has these keys:
+
+        - `format` and `version`: "cktile_jit kernel" and 1. Another version is refused.
+        - `name`, `target` and `code_object`: the symbol, the GPU, and the `file` with its `sha256`.
+        - `sha256`: that of the description itself, less `code_object.file`, so that a damaged or
+          edited one is refused.
+        - `block_size`, `lds_bytes`, `grid_axes` and `max_blocks`: the threads, the LDS (which only
+          a PTX launch must ask for), the axes that are read, and any limit on the first.
+        - `arguments`: for each, what the code `assumes`, whether it is `written`, and in `kernargs`
+          the byte offset and type of each address, length, stride (in elements) or value.
+        """
         return write_program(self, Path(path))
 
     def build(self) -> CompiledKernel:

@@ -21,9 +21,17 @@ class DryRun:
 
 @contextmanager
 def dry_run(target: str | Target) -> Iterator[DryRun]:
-    """Compile this thread's launches for `target`, and run none. No array is read or written.
+    """Compile this thread's launches for `target`, and run none.
 
-    Arrays may be on any device, torch's "meta" included. A `simulate` inside only sets the target.
+    It gives an object whose `.launches` lists a `Launch` for each. No array is read or written, so
+    results hold whatever their memory held. Arrays may be on any device, and torch's may be on
+    "meta", which takes no memory. A `simulate` inside only sets the target.
+
+    Example:
+
+        with ck.dry_run("gfx950") as run:
+            ck.ops.softmax(np.empty((8192, 4096), np.float16))
+        print(run.launches[0].grid, run.launches[0].report())
     """
     with simulate(target) as simulation:
         token = current_dry_run.set(run := DryRun(simulation.target))

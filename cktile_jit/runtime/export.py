@@ -17,7 +17,12 @@ from cktile_jit.targets import Target
 
 
 def load_kernel(path: str | os.PathLike[str]) -> LoadedKernel:
-    """The kernel that `CompiledKernel.save(path)` wrote. Load only code that you trust."""
+    """The kernel that `CompiledKernel.save(path)` wrote. Load only code that you trust.
+
+    It launches as a `Kernel` does, on a GPU of its target, with no compiler involved. It takes
+    every run-time argument, and refuses one that breaks what the code assumes. To accept more,
+    compile for the least regular arguments that you will pass.
+    """
     return LoadedKernel(read_program(Path(path)))
 
 

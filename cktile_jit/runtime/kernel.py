@@ -33,12 +33,59 @@ staging_lock = Lock()
 
 
 def tile_kernel(function: Callable[..., Any]) -> Kernel:
-    """Make a kernel of a function: positional parameters are run-time values, the rest JIT-time."""
+    """Make a kernel of a function.
+
+    Positional parameters are run-time values: arrays and real numbers. They may have defaults and
+    be passed by name. Keyword-only parameters are JIT-time values, and may be anything. `target`,
+    `stream` and `long_grid` are reserved names.
+
+    Python must be able to find the source. It can in a file, a notebook or IPython, and cannot
+    under `exec`, `python -c` or `%%time`.
+
+    Example:
+
+        @ck.tile_kernel
+        def fill(out, value, *, step=1):
+            ck.store_scalar(out, ck.thread_id(), value + step * ck.thread_id())
+
+        out = np.zeros(64, np.int32)
+        fill[1, 64](out, 10, step=2)  # One block of 64 threads.
+        assert out[3] == 16
+    """
     return Kernel(function)
 
 
 class Kernel(Launcher):
-    """Launch it with `kernel[grid](...)` or `.launch`, or look at its code with `.compile`."""
+    """Launch it with `kernel[grid](...)` or `.launch`, or look at its code with `.compile`.
+
+    A kernel is compiled again whenever one of these differs from every earlier launch:
+
+    - For an array: its dtype, its rank, which axis has unit stride, its alignment and that axis's
+      divisibility up to 16 bytes, whether a stride is negative, and whether its offsets fit 32
+      bits, in all of it or in each slice.
+    - For a number: its type, and for an integer, its sign and whether 16 or 8 divides it.
+    - Whether the grid's first axis has more than 2**22 blocks.
+    - A keyword-only argument. Numbers are told apart by type and bits, so `1`, `1.0` and `True`
+      differ. Containers, NumPy arrays and instances count by their contents. Functions count by
+      code, closure and defaults, so a lambda that is made afresh compiles nothing. Sixteen compiles
+      for one parameter earn a warning.
+    - Anything that the kernel or its helpers read: code, globals, closures, your modules, classes
+      and instances, and environment variables. A large array or another library's object is
+      compared only if the code may read more than its shape and dtype, and may then take up to 64
+      MiB.
+
+    Some things cannot be watched, and are read only when the kernel compiles:
+
+    - Files, clocks, what a `functools.cache` has stored, and objects that cannot be pickled.
+    - The body of a Numba `@overload`, and the globals and settings of an installed package that
+      does not import `cktile_jit`, such as torch's default dtype.
+    - What the body itself changes, such as a list that it appends to.
+
+    `ck.tile_kernel(kernel.__wrapped__)` is the same kernel with nothing remembered.
+
+    Kernels launch from any thread, and a `fork` waits for the compiles of other threads. They
+    pickle by name where they can be imported, and otherwise by value.
+    """
 
     __wrapped__: Any
     __qualname__: str

@@ -75,7 +75,19 @@ class Launcher(ABC):
     def launch(self, grid: Any, /, *args: Any, stream: Any = None, **constants: Any) -> None:
         """Run `grid` blocks, on `stream` or else the current stream of the arrays' library.
 
-        `grid` may be a function of a dict of all the arguments by name, as in Triton.
+        `grid` has up to three axes, or is a function of a dict of all the arguments by name, as in
+        Triton. An empty grid does nothing. Its x times the block size must be below 2**32, and y
+        and z at most 65,535.
+
+        Arrays may have any rank and strides, negative and zero too. Host arrays that overlap still
+        do on the GPU, and the gaps of a strided view are never written. A host array whose address
+        or strides are not multiples of its item size goes through an aligned copy. Such a device
+        array is refused, as are a masked array with a masked element, a tensor whose storage was
+        freed, and arrays on two GPUs.
+
+        If the arrays' streams differ, the launch goes on the first, waits for the others, and makes
+        them wait for it. During a graph's capture only the captured streams count. If you give a
+        `stream`, ordering it with those of torch, CuPy and numba-hip is up to you.
         """
         if is_compiling():
             untraced(Launcher.launch, self, grid, *args, stream=stream, **constants)

@@ -34,12 +34,15 @@ class Launch:
     _arguments: tuple[Argument, ...] = field(repr=False, compare=False)
 
     def report(self) -> Report:
-        """The kernel's, with this launch's bank conflicts and cache lines in its timing."""
+        """The kernel's report, with this launch's bank conflicts and cache lines in its timing."""
         return self.kernel.report(self.profile)
 
     @cached_property
     def timing(self) -> LaunchTiming:
-        """The modelled time of the whole launch. A dry run's simulates a few blocks, on zeros."""
+        """The modelled time of the whole launch, on a typical card of the target.
+
+        A dry run simulates the first, a middle and the last block for this, on arrays of zeros.
+        """
         from cktile_jit.runtime.sampling import footprint, sample
 
         kernel, grid, arguments = self.kernel, self.grid, self._arguments
@@ -75,8 +78,32 @@ def simulate(
 ) -> Iterator[Simulation]:
     """Run this thread's launches on the CPU, as `target` would run them.
 
+    It gives an object whose `.launches` lists a `Launch` for each. Device arrays are an error.
+    `progress(blocks_done, blocks)` is called about ten times a second during a launch, and at its
+    end. Blocks are spread over the cores, and Ctrl-C stops even an endless loop. When all running
+    blocks poll for one that has not begun, more are begun, up to 1,024 at once.
+
     With `checks`, a race, a read of uninitialised LDS or a divergent barrier raises a `TileError`.
-    `progress(blocks_done, blocks)` is called now and then during a launch, and at its end.
+    The checks remember little enough to miss these races:
+
+    - A store to an array against another wave's load that has stayed in flight across two
+      `block_sync_lds()`, or against its copy to LDS that has done so across one.
+    - In a kernel that acquires, one unordered read or atomic among many of the same element that
+      are in order. Only three of each kind are remembered.
+
+    The checks take up to 12 bytes for each element that a launch writes, or 24 if it reads it too,
+    and a few times that if several waves share it. Each release or acquire takes some tens of
+    bytes. After 256 MiB of those, the simulator warns and stops looking for races.
+
+    Without checks, a faulty kernel is still confined: loads outside an array or outside LDS give
+    zero, and stores there are dropped. Each block starts with LDS full of 0xFF bytes, which most
+    float types read as NaN.
+
+    Example:
+
+        with ck.simulate("gfx1201") as run:
+            y = ck.ops.transpose(np.eye(3, 5, dtype=np.float32))
+        assert y.shape == (5, 3) and run.launches[0].kernel.target.wave_size == 32
     """
     if progress is None and (enclosing := current_simulation.get()):
         progress = enclosing.progress

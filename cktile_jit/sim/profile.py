@@ -29,13 +29,14 @@ _DS_OR_LINE = re.compile(
 
 @dataclass
 class LineProfile:
-    """Instructions are counted once for each wave that runs them."""
+    """What one source line did. Instructions are counted once for each wave that runs them."""
 
     where: Location
     lds_instructions: int = 0
     lds_conflict_cycles: int = 0
-    #: What the lanes asked for, and the 128-byte lines that each instruction touched for it.
+    #: What the lanes asked for.
     global_bytes: int = 0
+    #: The 128-byte lines that each instruction touched. No cache is modelled.
     cache_lines: int = 0
     matrix_instructions: int = 0
     matrix_flops: int = 0
@@ -70,7 +71,12 @@ class Tally(NamedTuple):
 
 
 class Profile:
-    """The counts of one launch. `print` it for a table, or use `as_dict` or `to_json`."""
+    """The counts of one launch. `print` it for a table, or use `as_dict` or `to_json`.
+
+    `.lds_conflict_cycles` is the launch's total. A `~` in the table marks a conflict count as
+    approximate: either the bank rule has no measured source, or the back end merged or split that
+    line's accesses, as when two reads become `ds_read2_b32`.
+    """
 
     def __init__(
         self,
@@ -97,7 +103,7 @@ class Profile:
 
     @cached_property
     def lines(self) -> list[LineProfile]:
-        """In source order. The first use may compile the kernel, to look at its assembly."""
+        """A `LineProfile` for each, in source order. The first use may compile the kernel."""
         lines: dict[Location, LineProfile] = {}
         emitted: dict[Location, set[tuple[str, int]]] = defaultdict(set)
         for event, counts in zip(self._events, self._counts.tolist(), strict=True):
@@ -157,7 +163,11 @@ class Profile:
 
     @cached_property
     def remedies(self) -> list[Remedy]:
-        """One for each of the user's LDS views that has conflicts, and no second view over it."""
+        """A better layout for each LDS view that has conflicts, and no second view over it.
+
+        Its `layout` is an argument of `make_lds_view`. It is found by replaying each instruction's
+        costliest access, for each wave, on paddings and then on swizzles that keep the widths.
+        """
         allocations = self.staged.allocations
         room = self.staged.target.lds_bytes - self.staged.lds_bytes
         found = [

@@ -25,17 +25,44 @@ def atomic_add(destination: Any, value: Any, *, index: Any = None, order: str = 
 
     With `order="release"` the update publishes the wave's earlier accesses. With "acquire" the
     wave's later ones see all that earlier updates of the element published. "acq_rel" is both.
+
+    The update is atomic across the device. One on a narrow type may swap the whole aligned word
+    round it, and leaves the other bytes as they are. On AMD, floats are added by the hardware's own
+    instruction where there is one. That is right only in the device's own memory, and not in
+    fine-grained host memory.
+
+    A subnormal float32 operand or sum becomes a zero of its sign in global memory on gfx90a and
+    NVIDIA GPUs. It is kept in LDS, and on RDNA4. On gfx942, gfx950 and RDNA3 rely on neither: the
+    manuals and the simulator flush it, and LLVM's tables do not.
+
+    Example:
+
+        @ck.tile_kernel
+        def count(labels, counts):
+            ck.atomic_add(counts, 1, index=ck.load_scalar(labels, ck.thread_id(), fill=-1))
+
+        counts = np.zeros(3, np.int32)
+        count[1, 64](np.int32([2, 0, 2, 2]), counts)
+        assert counts.tolist() == [1, 0, 3]
     """
     return _update("add", destination, value, index, order)
 
 
 def atomic_min(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:
-    """As `atomic_add`, but keeps the lesser."""
+    """As `atomic_add`, but keeps the lesser.
+
+    On floats it is a compare-and-swap loop, so that it keeps a NaN.
+    """
     return _update("min", destination, value, index, order)
 
 
 def atomic_max(destination: Any, value: Any, *, index: Any = None, order: str = "relaxed") -> Any:
-    """As `atomic_add`, but keeps the greater."""
+    """As `atomic_min`, but keeps the greater.
+
+    The two make a lock. One thread has taken it when
+    `atomic_max(lock, 1, index=0, order="acquire")` gives 0, and frees it with
+    `atomic_min(lock, 0, index=0, order="release")`.
+    """
     return _update("max", destination, value, index, order)
 
 

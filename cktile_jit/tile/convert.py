@@ -39,8 +39,12 @@ def convert_tile(
 ) -> DistributedTensor:
     """The tile in another distribution, broadcast to its shape if need be.
 
-    That is free if each lane already holds its elements. Otherwise lanes exchange them, or, if they
-    change waves, the block passes them through LDS. A dearer route than `at_most` is an error.
+    It takes the cheapest of three routes. A dearer one than `at_most` is an error, so that a change
+    elsewhere cannot slow a kernel in silence.
+
+    - "free", if each lane already holds its elements.
+    - "lanes", if each wave does, and the lanes' digits are powers of two.
+    - "lds" otherwise. That takes two barriers, and several rounds if the tile does not fit.
     """
     tile, wanted = as_tile(tile, "what is converted"), claim(distribution)
     if at_most not in _ROUTES:

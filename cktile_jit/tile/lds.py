@@ -38,6 +38,21 @@ def make_lds_view(
 
     With `over`, an earlier result of this function, nothing is allocated: this is a second view of
     that one's bytes, which must be enough.
+
+    The simulator reports a race between the two views in the coordinates of the first.
+
+    Example:
+
+        @ck.tile_kernel
+        def reverse(x):
+            lds, thread = ck.make_lds_view((128,), x.dtype), ck.thread_id()
+            ck.store_scalar(lds, thread, ck.load_scalar(x, thread))
+            ck.block_sync_lds()
+            ck.store_scalar(x, thread, ck.load_scalar(lds, 127 - thread))
+
+        x = np.arange(128)
+        reverse[1, 128](x)
+        assert x[0] == 127
     """
     dtype, pad = as_dtype(dtype), as_int(pad, "pad", 0)
     if bool(pad) + bool(swizzle) + isinstance(lengths, TensorDescriptor) > 1:
@@ -78,7 +93,11 @@ def _alias(view: TensorView, layout: TensorDescriptor, dtype: DType) -> TensorVi
 
 
 def release_lds(*views: TensorView) -> None:
-    """End a phase: wait for these views' copies and at a barrier, then free their memory."""
+    """Wait for these views' copies and at a barrier, and then free their memory.
+
+    Later views, reductions and conversions may reuse it, unless some path reaches them without
+    passing this call. A loop cannot release a view that was made outside it.
+    """
     for view in views:
         if as_view(view).space is not Space.LDS:
             raise TileError(f"only LDS can be released, but this is a {view!r}")

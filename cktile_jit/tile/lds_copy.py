@@ -51,6 +51,16 @@ def async_load_tile(
     Elements outside the source's view arrive as zeros. Call `async_load_wait`, and then
     `block_sync_lds`, before reading them. Where the target or the layouts allow no such copy,
     this loads and stores the tile at once, and the kernel's report says so.
+
+    CDNA lands a wave's bytes side by side. So the destination must have no padding, and a size that
+    is a power of two. A swizzle is applied to the global addresses instead. Threads then copy each
+    other's elements, so all of the tile's threads must make the call, with the same windows. LLVM
+    20 waits for all copies before the next LDS access; 22 and 23 leave later ones in flight.
+
+    A copy never overtakes its own wave's earlier accesses. On NVIDIA GPUs that costs a
+    `bar.warp.sync`, unless the only accesses since the last barrier were to another buffer, as
+    `lds[step % 3]` is to `lds[(step + 2) % 3]`. There, a copy of under 16 bytes a lane with
+    `cache="bypass"` goes through registers.
     """
     destination, source = as_window(destination), as_window(source)
     spaces = destination.view.space, source.view.space
@@ -289,5 +299,8 @@ def async_load_commit() -> None:
 
 
 def async_load_wait(pending: int = 0) -> None:
-    """Wait until all of this wave's copies have landed, but for the newest `pending` groups."""
+    """Wait until all of this wave's copies have landed, but for the newest `pending` groups.
+
+    On NVIDIA GPUs each lane waits only for its own part, so all the lanes that copied must call it.
+    """
     mark(Wait(as_int(pending, "pending", 0)))

@@ -63,11 +63,33 @@ class MmaTransforms:
 class WaveWiseMma:
     """`mma(a, b, c)` is `c + a @ b.T`, of which each wave computes one (m, n, k) `fragment`.
 
-    `.a` (m, k), `.b` (n, k) and `.c` (m, n) are the operands' distributions over all `waves`.
-    `transposed_c` swaps the instruction's operands, so that a lane's elements of C run along n.
-    `k_pack` is how many consecutive k a lane holds. By default that makes LDS reads as wide as they
-    can be; with another product's `.c_pack`, that product's C serves as A without changing lanes.
-    `scale_pack` is how many consecutive block scales a lane holds: four fill a register.
+    `.a` (m, k), `.b` (n, k) and `.c` (m, n) are the operands' distributions over all the waves. A
+    fragment that no instruction fits is an error that lists what would.
+
+    - `waves`: the rows and columns of the block's grid of waves.
+    - `op`: an instruction from `mma_ops(target)`, or its name. The default is the largest that
+      divides the fragment, and of those the deepest. xf32 and tf32 are used only when named.
+    - `transposed_c`: swaps the instruction's operands. On CDNA and RDNA4 a lane's elements of C
+      then run along n, so row-major stores are wide. On NVIDIA GPUs they do so without it, and on
+      RDNA3 a lane has every other one.
+    - `k_pack`: how many consecutive k a lane holds. Reordering k alike in A and B leaves the
+      product unchanged, so by default a lane gets up to 16 bytes, which one LDS read can serve.
+      With another product's `.c_pack`, that product's C serves as A without changing lanes, except
+      on RDNA3, where it exchanges with `lane ^ 16`. Any other value exchanges between lanes, and
+      never needs LDS.
+    - `scale_pack`: how many consecutive block scales a lane holds. With 4, one load of a row-major
+      array of scales serves four instructions; the fragment's k must then be a multiple of four
+      instructions' k.
+    - `accum_policy` and `transforms`: see `MmaAccumPolicy` and `MmaTransforms`.
+    - `target`: needed only outside a kernel and outside `simulate`.
+
+    `.block_m`, `.block_n` and `.block_k` are the instruction's shape, and `.blocks_m`, `.blocks_n`
+    and `.blocks_k` say how often it repeats.
+
+    Example:
+
+        mma = ck.WaveWiseMma(ck.float16, ck.float16, ck.float32, (64, 32, 16), target="gfx942")
+        assert mma.op.name == "v_mfma_f32_32x32x8_f16" and (mma.blocks_m, mma.blocks_k) == (2, 2)
     """
 
     a_dtype: DType
@@ -221,7 +243,12 @@ class WaveWiseMma:
         return Distribution.from_digits(2, threads, elements, (waves, lanes)[waves == 1 :])
 
     def exec(self, a: Any, b: Any, c: Any, *, a_scale: Any = None, b_scale: Any = None) -> Any:
-        """`c + a @ b.T`. Block scales are float8_e8m0fnu tiles in `.a_scale` and `.b_scale`."""
+        """`c + a @ b.T`. Calling the object does the same.
+
+        gfx950's f8f6f4 instructions take a float8_e8m0fnu scale for every 32 of k, as tiles in the
+        distributions `.a_scale` and `.b_scale`. For 4-bit operands, load bytes with
+        `mma.a.packed(2)` and call `.view(ck.float4_e2m1fn)`, which costs nothing.
+        """
         *_, sums = self._instructions(a, b, c, a_scale, b_scale)
         return self._result(sums)
 

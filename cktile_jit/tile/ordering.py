@@ -24,7 +24,30 @@ ORDERS = ("relaxed", "acquire", "release", "acq_rel")
 
 
 def block_sync_lds() -> None:
-    """A barrier: the block's threads meet, and see what each other wrote to LDS."""
+    """A barrier: the block's threads meet, and see what each other wrote to LDS.
+
+    Loads from global memory stay in flight across it.
+
+    A barrier counts arrivals. A wave's nth barrier meets every other wave's nth, wherever in the
+    code that is, and every wave must pass the same number. So a whole wave may not return early if
+    the others go on to a barrier. Some of a wave's lanes may. If the barrier is in a loop, lanes
+    may leave that loop early only by a bare `return`.
+
+    A wave's own lanes need no barrier to pass data through LDS or through one array: an access sees
+    those that the wave made before it. There are two exceptions, which the simulator reports as
+    races when it stands in for an NVIDIA GPU:
+
+    - Lanes on different paths, such as the two arms of an `if`, are not ordered until the paths
+      meet.
+    - On NVIDIA GPUs, lanes that part in a statement which only some leave by a jump, as in
+      `if a: (if b: return)`, do not meet until the place that the jump leads to. The same holds
+      after a loop with a `return` that lanes leave at different times, and after a `continue` in a
+      loop that also has a `break`. A plain `if a and b: return` is safe.
+
+    AMD's lanes run in lockstep, so that order costs no instruction. On NVIDIA GPUs it costs a
+    `bar.warp.sync` between accesses that may conflict, and another with a vote at each divergent
+    branch that leads to one.
+    """
     call(sync.lds_barrier)
     mark(Barrier())
 

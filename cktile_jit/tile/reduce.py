@@ -39,6 +39,22 @@ def block_tile_reduce(
 
     `op` combines two scalars, and must be associative and commutative. Given a tuple of tiles, it
     combines two tuples, and the result is a tuple. Every thread of the block must take part.
+
+    Every lane that held part of a row gets that row's result. A sum of booleans or of narrow
+    integers is exact, and weak like Python's integers. Any other result has the tile's type.
+
+    Example:
+
+        @ck.tile_kernel
+        def greatest(x, out):
+            window = ck.make_tile_window(ck.make_naive_tensor_view(x), (1024,), (0,))
+            spread = ck.coalesced_distribution((1024,), x.dtype, waves=4)
+            tile = ck.load_tile(window, spread, fill=-np.inf)
+            ck.store_scalar(out, 0, ck.block_tile_reduce(tile, ck.maximum).item())
+
+        out = np.zeros(1, np.float32)
+        greatest[1](np.float32([-3, -1, -2]), out)
+        assert out[0] == -1
     """
     combine = Combination(tile, op, axis, "reduced")
     tiles, axes, distribution = combine.tiles, combine.axes, combine.tiles[0].distribution

@@ -25,7 +25,12 @@ from cktile_jit.tile.window import make_tile_window
 
 
 def load_scalar(view: Any, index: Any, fill: Any = 0, *, cache: str | None = None) -> Scalar:
-    """The element of a view or an array at `index`; outside it, `fill`."""
+    """The element of a view or an array at `index`; outside it, `fill`.
+
+    Each thread may give its own index. On AMD, a load of 4 or 8 bytes at an index on which the wave
+    agrees goes to a scalar register, unless a global store may come before it. A float in a loop
+    stays a vector load, which is waited for only where it is used.
+    """
 
     def load(way: Addressing, access: Access) -> Any:
         trace, dtype = current_trace(), way.view.dtype

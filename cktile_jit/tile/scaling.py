@@ -24,6 +24,9 @@ def dequantise(tile: DistributedTensor, scale: Any, dtype: Any) -> DistributedTe
     """`tile * scale`, computed in float32, as the float `dtype`.
 
     `scale` is a number, or a tile whose elements each stand for an equal block of `tile`.
+
+    So an (m, k / 32) one scales runs of 32. gfx950 applies a float8_e8m0fnu scale at no cost as it
+    widens fp8 or fp4, or as `quantise` rounds to fp4.
     """
     tile, dtype = as_tile(tile, "what is dequantised"), as_dtype(dtype)
     if not is_float(dtype) or bit_width(dtype) < 16:

@@ -46,6 +46,18 @@ def block_tile_scan(tile: Any, op: Callable[[Any, Any], Any], axis: int) -> Any:
 
     `op(earlier, later)` combines two scalars, and must be associative. Given a tuple of tiles, it
     combines two tuples, and the result is a tuple. Every thread of the block must take part.
+
+    Example:
+
+        @ck.tile_kernel
+        def running_sums(x):
+            window = ck.make_tile_window(ck.make_naive_tensor_view(x), (256,), (0,))
+            tile = ck.load_tile(window, ck.coalesced_distribution((256,), x.dtype, waves=2))
+            ck.store_tile(window, ck.block_tile_scan(tile, ck.add, axis=0))
+
+        x = np.ones(200, np.float32)
+        running_sums[1](x)
+        assert x[199] == 200
     """
     combine = Combination(tile, op, as_int(axis, "the axis"), "scanned")
     distribution = combine.tiles[0].distribution

@@ -1,4 +1,7 @@
-"""Control of instruction order and occupancy. On targets without such hints, they vanish."""
+"""Hints for AMD's compiler and hardware, from which the pipelines build their schedules.
+
+On NVIDIA GPUs only `set_waves_per_eu` has an effect.
+"""
 
 from __future__ import annotations
 

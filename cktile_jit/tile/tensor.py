@@ -52,7 +52,11 @@ _INSTEAD = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DistributedTensor(Operand, Carried):
-    """A tile. It is immutable, and takes NumPy's operators, broadcasting and static slices."""
+    """A tile. It is immutable, and takes NumPy's operators, broadcasting and static slices.
+
+    The operands of an operator must give each lane the same elements, in whatever order of
+    registers. A slice may not cut across lanes, unless it is only printed.
+    """
 
     distribution: Distribution
     registers: Registers
@@ -85,7 +89,22 @@ class DistributedTensor(Operand, Carried):
         return tuple(map(self.registers.scalar, range(len(self.registers))))
 
     def astype(self, dtype: Any, *, saturate: bool = False) -> DistributedTensor:
-        """Convert as NumPy and `ml_dtypes` do. With `saturate`, what is out of range is clamped."""
+        """Convert as NumPy and `ml_dtypes` 0.7 do, with the same values on every target.
+
+        A float result is rounded once, to nearest even. Overflow gives infinity, or NaN where the
+        type has none; with `saturate` it gives the greatest finite value. A float on its way to an
+        integer is truncated and clamped, and NaN gives 0.
+
+        Most conversions of narrow types take the hardware's instruction or a few bit operations.
+        Rounding to an fp8 or fp4 that the target has no instruction for, and widening fnuz outside
+        gfx942, go element by element, and the kernel's report says so.
+
+        In `words.view(ck.uint4).astype(dtype)`, bit operations pair each word's elements as (0, 4),
+        (1, 5), (2, 6), (3, 7). A product or a store that wants (0, 1), (2, 3) pays four more
+        instructions a word. To save those, pack the weights so that their true order is
+        `tile.reshape(rows, -1, 2, 4).transpose(0, 1, 3, 2).reshape(rows, -1)`. gfx950's fp4
+        instruction pairs neighbours.
+        """
         with current_trace().site():
             return replace(
                 self, registers=cast_registers(self.registers, as_dtype(dtype), saturate)

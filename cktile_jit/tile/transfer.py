@@ -36,8 +36,23 @@ def load_tile(
 ) -> DistributedTensor:
     """The window's elements, spread over the lanes by `distribution` or else by the window's own.
 
-    Elements outside the view are `fill`. `cache` is "streaming" for data that is read once, or
-    "bypass" to read past the compute unit's own cache.
+    Elements outside the view are `fill`. float8_e8m0fnu has no zero, and is filled with its least
+    value. In memory, a boolean or a 4-bit element takes a whole byte.
+
+    `cache="streaming"` marks data that is read once, so that it does not push other data out;
+    NVIDIA GPUs ignore it. `cache="bypass"` reads past the compute unit's own cache.
+
+    Example:
+
+        @ck.tile_kernel
+        def pad(x, out):
+            spread, view = ck.coalesced_distribution((256,), x.dtype, 1), ck.make_naive_tensor_view
+            tile = ck.load_tile(ck.make_tile_window(view(x), (256,), (-1,)), spread, fill=9)
+            ck.store_tile(ck.make_tile_window(view(out), (256,), (0,)), tile)
+
+        out = np.zeros(4, np.int32)
+        pad[1](np.int32([1, 2]), out)
+        assert out.tolist() == [9, 1, 2, 9]
     """
     window = as_window(window)
     distribution = distribution_for(window, distribution)
@@ -53,6 +68,10 @@ def load_tile_transpose(
 
     `distribution` is the result's. Without it, the window's distribution says which lane addresses
     which part of memory, and the result's follows from it by `OutputTileDistributionTraits`.
+
+    The instructions are `ds_read_tr` from LDS on gfx950, `global_load_tr` from an array on RDNA4,
+    and `ldmatrix.trans` from LDS on NVIDIA GPUs. Elsewhere it takes plain loads, and the kernel's
+    report says so.
     """
     window, order = as_window(window), None
     if window.ndim != 2:
@@ -76,7 +95,9 @@ def load_tile_transpose(
 def store_tile(window: Any, tile: DistributedTensor, *, cache: str | None = None) -> None:
     """Write the tile to the window, whatever the window's own distribution.
 
-    Elements outside the view are dropped, and an element that several lanes hold is stored once.
+    The types must match, so convert with `astype` first. Elements outside the view are dropped. An
+    element that several lanes hold is stored once, unless only some threads reach the call: then
+    each of those stores its copy. `cache` is as for `load_tile`.
     """
 
     def store(way: Addressing, access: Access, pack: Pack) -> None:

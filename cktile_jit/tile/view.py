@@ -38,7 +38,19 @@ from cktile_jit.tile.tensor import DistributedTensor
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TensorView(Carried):
-    """An array or a piece of LDS, with dimensions. Outside them, nothing is read or written."""
+    """An array or a piece of LDS, with dimensions. Outside them, nothing is read or written.
+
+    `view[i, j]` and `view[:, j]` drop dimensions, at run-time indices.
+
+    On AMD GPUs, a lane outside the view is given an offset past the end of its buffer. So a bounds
+    check costs a comparison and a select, and no branch. Views with a negative stride or of 2 GiB
+    and more, and all views on NVIDIA GPUs, use pointers and predicated accesses instead. A slice
+    such as `experts[i]` counts by its own size, if the wave's lanes agree on `i`.
+
+    A view's lengths, and the elements that it spans, may reach 2**31. The origin of a window that
+    moves or gathers may reach 1.5 * 2**30. The simulator checks both limits. Neither applies to a
+    view of 2 GiB or more, or along a length of type int64.
+    """
 
     dtype: DType
     descriptor: TensorDescriptor
@@ -121,7 +133,10 @@ class TensorView(Carried):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TileWindow(Carried):
-    """Static lengths at a run-time origin in a view. It is immutable, and takes static slices."""
+    """A part of a view, with JIT-time lengths and a run-time origin. It is immutable.
+
+    `window[:, 32:64]` is a part of it, with JIT-time bounds.
+    """
 
     view: TensorView
     lengths: tuple[int, ...]

@@ -27,10 +27,15 @@ def make_tile_window(
     *,
     in_bounds: bool | Sequence[bool] = False,
 ) -> TileWindow:
-    """A window of `lengths` whose corner is at `origin` in the view.
+    """A window of `lengths` whose corner is at `origin` in the view. It may hang over any edge.
 
-    It may hang over any edge. `in_bounds`, for all dimensions or for each, promises that it does
-    not whenever it is accessed, which saves the checks. The simulator holds you to the promise.
+    The `distribution` can wait until the load.
+
+    `in_bounds`, for all dimensions or for each, promises that the window is inside the view
+    whenever it is accessed, which saves the checks. A loop that moves it only along such a
+    dimension changes a single scalar register. `in_bounds=True` covers the `i` of `view[i]` too,
+    but padding from transforms is always checked. A window at 0 keeps the promise in a view that is
+    empty along a checked dimension. The simulator checks the promise, and a GPU does not.
     """
     if isinstance(view, TileWindow):
         raise TileError(f"this is a {view!r}; slice it, move it, or make a window on its `.view`")
@@ -48,7 +53,11 @@ def make_tile_window(
 
 
 def move_tile_window(window: TileWindow, step: Sequence[Any]) -> TileWindow:
-    """The window moved by `step`. Unlike CK's, it leaves its argument as it was."""
+    """The window moved by `step`. Unlike CK's, it leaves its argument as it was.
+
+    A window that moves through a merged dimension carries its digits along, and does not divide
+    again.
+    """
     current_trace().tally["moves"] += 1
     return moved(as_window(window), step)
 
@@ -59,6 +68,23 @@ def make_gather_window(window: TileWindow, indices: DistributedTensor, axis: int
     Loads from it gather and stores to it scatter. `indices` is an integer tile: 1-D, with an index
     for each position along `axis`, or of any shape that broadcasts to the window's. Each lane must
     hold the indices of its own elements, as `distribution.reduced(other_axis)` arranges.
+
+    Example:
+
+        @ck.tile_kernel
+        def take_rows(table, rows, out):
+            def window(array, lengths):
+                view = ck.make_naive_tensor_view(array)
+                return ck.make_tile_window(view, lengths, (0,) * array.ndim)
+
+            spread = ck.coalesced_distribution((8, 32), out.dtype, waves=1)
+            indices = ck.load_tile(window(rows, (8,)), spread.reduced(1))
+            source = ck.make_gather_window(window(table, (8, 32)), indices)
+            ck.store_tile(window(out, (8, 32)), ck.load_tile(source, spread))
+
+        table, out = np.arange(320).reshape(10, 32), np.zeros((3, 32), int)
+        take_rows[1](table, np.int32([9, 0, 4]), out)
+        assert np.array_equal(out, table[[9, 0, 4]])
     """
     window, indices = as_window(window), as_tile(indices, "`indices`")
     axis = as_axis(axis, window.ndim)

@@ -83,5 +83,6 @@ CARDS = {
 
 
 def card_of(target: str | Target) -> Card:
+    """The typical card of an AMD target, on which a whole launch is modelled."""
     machine_of(target)  # It refuses what is not AMD's.
     return CARDS[get_target(target).name]

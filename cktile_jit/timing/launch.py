@@ -25,8 +25,10 @@ class LaunchTiming:
 
     card: str
     cycles: float
-    #: Those of the busiest compute unit, and of the card's memory. The two overlap.
+    #: Of the compute unit that gets most blocks, each with its prologue, passes and epilogue.
     compute_cycles: float
+    #: The arrays' bytes at the card's bandwidth, and more if they exceed its cache. The two
+    #: overlap.
     memory_cycles: float
     blocks: int
     #: The mean unit's blocks, over the busiest one's.

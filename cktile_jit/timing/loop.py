@@ -39,7 +39,15 @@ class IdleLine(NamedTuple):
 class LoopTiming:
     """A kernel's hot loop on one modelled compute unit. None of it is measured, or a card's speed.
 
-    A kernel with no loop is modelled whole, with a new block starting as each one ends.
+    `.cycles` is the time in which every wave on the unit makes one pass, with as many `.blocks` as
+    fit. A kernel with no loop is modelled whole, with a new block starting as each one ends.
+
+    A gap in the pipe is blamed on the wave that ends it. If that wave stood at a barrier, the blame
+    passes to the wave that came last.
+
+    The model knows no data. A branch that a wave's id does not decide goes the way with most work,
+    or else falls through. An inner loop of unknown length is passed once, and among loops with no
+    products, inner ones count as hotter.
     """
 
     cycles: float

@@ -211,6 +211,10 @@ MACHINES = {
 
 
 def machine_of(target: str | Target) -> Machine:
+    """The constants of an AMD target's compute unit.
+
+    Their `sources` say whether each is published, fitted or guessed. Most of RDNA's are guessed.
+    """
     target = get_target(target)
     if target.family not in MACHINES:
         raise TileError(

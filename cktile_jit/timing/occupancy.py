@@ -10,7 +10,13 @@ from cktile_jit.targets import SIMDS, Target
 
 @dataclass(frozen=True)
 class Occupancy:
-    """Only whole blocks count, so this may be less than the figure in LLVM's comments."""
+    """How many blocks of a kernel run at once on one compute unit, which has four SIMDs.
+
+    The rules are those of LLVM's AMDGPU back end, and of NVIDIA's `cuda_occupancy.h`; their figures
+    are in `target.unit`. The result may be less than LLVM's `; Occupancy` comment, because LDS is
+    rounded up to granules and only whole blocks count. For example, 80 VGPRs allow six waves on a
+    SIMD of gfx942, but blocks of 16 waves fill only four.
+    """
 
     #: "CU", "WGP" or "SM".
     unit: str
@@ -19,6 +25,7 @@ class Occupancy:
     max_waves_per_simd: int
     #: The blocks that each resource would allow by itself.
     limits: dict[str, int]
+    #: "wave slots" means that the unit is full, so saving registers or LDS would add no wave.
     limited_by: tuple[str, ...]
     #: True where the registers are unknown, which may allow fewer blocks.
     upper_bound: bool

@@ -48,9 +48,14 @@ def do_bench(
 ) -> Timing:
     """Time the work that `call()` gives a GPU, whichever library it comes from.
 
-    It must go to `stream`, or else to where a launch on the array `like` would, or else to the
-    current device's default stream. After a warm-up, the runs fill about `seconds`. Before each,
-    and outside its time, `prepare()` is called and the device's caches are flushed.
+    The work must go to `stream`, or else to where a launch on the array `like` would, or else to
+    the current device's default stream. Work on another stream is not timed. With no GPU, it raises
+    a `TileError`.
+
+    After a warm-up, 5 to 1,000 runs fill about `seconds`, each between two device events. Before
+    each, and outside its time, `prepare()` is called, and with `flush`, 512 MiB are overwritten to
+    empty the caches. That also hides the host's time to launch. A launch on NumPy arrays includes
+    their copies, so time with arrays that are on the device.
     """
     if not callable(call):
         raise TileError(

@@ -65,12 +65,38 @@ def autotune(
     remember: bool = True,
     progress: bool | Callable[[int, int], None] = True,
 ) -> Callable[[Kernel], TunedKernel]:
-    """Have a `@tile_kernel` choose among `configs`: a list of dicts, or a dict of lists to combine.
+    """Have a `@tile_kernel` choose the values of its keyword-only parameters.
 
-    It chooses anew for each value of `key`, which names parameters (an array counts by its shape)
-    or is a function of the dict of all arguments. By default, that is every array's shape.
-    Code is generated on `executor`, or else on threads. `remember` keeps results on disk.
-    `progress` shows a long search on standard error, or is called with `(done, total)`.
+    - `configs`: a list of dicts, or a dict of lists, which stands for every combination.
+    - `key`: what a choice depends on. It names parameters (an array counts by its shape), or is a
+      function of the dict of all arguments. The default is every array's shape, and `[]` tunes once
+      for all sizes. Whatever the key, a kernel is tuned anew when its code would differ.
+    - `executor`: any `concurrent.futures.Executor`, on which code is generated. The default is a
+      pool of threads, on which numba-hip compiles in parallel and llvmlite does not. For llvmlite,
+      pass a `ProcessPoolExecutor` that spawns, or a Dask client's `get_executor()`. Workers get
+      LLVM modules, so they need no source, arrays or GPU, only this package with the same
+      toolchain. The executor must still be open at each launch that searches.
+    - `max_spills`: the spilled registers that a configuration may have.
+    - `remember`: whether results are kept in the disk cache.
+    - `progress`: True shows a search of over a second on standard error. A function is called with
+      `(done, total)`.
+
+    A configuration is dropped if it raises a `TileError`, spills, or alone has an empty grid. If
+    none is left, the error lists every reason.
+
+    On a GPU, each is timed as by `do_bench`, for about 50 ms. The runs work on a copy of each array
+    that the kernel writes, which is restored before every run, so atomics and updates in place are
+    safe. The search needs device memory for those copies, and 512 MiB to flush the caches.
+
+    With no GPU, a `TileWarning` says that nothing is timed. AMD configurations are then ranked by
+    the modelled cycles of the whole launch. NVIDIA's are ranked by the hot loop's other
+    instructions and LDS conflict cycles for a unit of its work, which favours large tiles. Neither
+    result is ever used on a card.
+
+    A result on disk is named by a hash of the card, the toolchain, the key, the configurations and
+    their staged code, so an edit to the kernel starts a new search. A new process stages every
+    configuration to find it, and compiles only the winner. The grid function is not in the hash:
+    after changing what it gives, search with `remember=False` or clear the cache.
     """
     if executor is not None and not isinstance(executor, Executor):
         raise TileError(

@@ -35,6 +35,17 @@ def instruction_model(name: str, *, cross_lane: bool = False) -> Callable[[Funct
     The function gets an array for each operand, of shape [lane] or, for a vector, [lane, element],
     and returns one likewise; for a structure, a tuple of them. Integers are signed. Inactive lanes
     hold zeros. A `cross_lane` instruction is a fault unless all lanes are active.
+
+    `name` may leave out the intrinsic's type suffixes. The model replaces any earlier one in
+    kernels that have not been simulated yet. It costs a call of Python for each wave, and cannot
+    touch memory.
+
+    Example:
+
+        @ck.instruction_model("llvm.amdgcn.fdot2")
+        def dot2(a, b, c, clamp):
+            total = (a.astype(np.float32) * b).sum(axis=1) + c
+            return np.where(clamp, total.clip(0, 1), total)
     """
     if not isinstance(name, str) or not name:
         raise TileError(
