@@ -3,39 +3,30 @@ site_description: AMD's CK Tile programming model as a Python JIT
 
 nav:
   - Home: index.md
-  - Start:
+  - Tasks:
       - tutorial.md
       - from-ck.md
       - from-triton.md
-      - hardware.md
-  - Write:
+      - debugging.md
+      - speed.md
+      - pipelines.md
+      - torch.md
+      - launching.md
+  - Ready kernels:
+      - ops.md
+      - quantised.md
+  - Writing kernels:
       - language.md
       - layouts.md
-      - descriptors.md
-      - tiles.md
       - memory.md
-      - mma.md
-      - pipelines.md
+      - tiles.md
       - intrinsics.md
-  - Run:
-      - launching.md
-      - ops.md
-      - torch.md
-      - quantised.md
+  - Look up:
       - targets.md
-      - toolchains.md
-  - Inspect:
-      - debugging.md
-      - pictures.md
-      - report.md
       - checker.md
-      - simulator.md
       - cli.md
-  - Tune:
-      - timing.md
-      - tuning.md
       - performance.md
-  - api.md
+      - api.md
   - internals.md
 
 exclude_docs: |

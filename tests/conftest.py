@@ -48,7 +48,7 @@ def pytest_configure(config):
             config.stash[STAND_IN] = StandIn(scratch.name)
     if config.getoption("stand_in"):
         if STAND_IN not in config.stash:
-            raise pytest.UsageError("--stand-in needs numba-hip and ROCm; see docs/toolchains.md")
+            raise pytest.UsageError("--stand-in needs numba-hip and ROCm; see docs/internals.md")
         config.option.gpu = True
         config.stash[STAND_IN].plug_in()
     if config.getoption("gpu") and device_for() is None:
