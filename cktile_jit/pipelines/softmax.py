@@ -34,7 +34,7 @@ class OnlineSoftmax:
 
     def __init__(self, product: Any, rate: Any, lift: int = 0, is_empty: Any = False) -> None:
         """A row's greatest weight is at least 2 ** `lift`. `is_empty` if no scores will come."""
-        if isinstance(rate, int | float | np.number) and not 0 < rate <= _FLOAT32.max:
+        if not isinstance(rate, ck.Scalar) and not 0 < rate <= _FLOAT32.max:
             raise ck.TileError(
                 f"a softmax's `rate` must be a positive float32, not {rate}; "
                 "give its sign to the queries or the scores"
