@@ -18,8 +18,8 @@ import numpy as np
 import cktile_jit as ck
 from benchmarks import Figure, Skipped, missing
 from benchmarks.compile import milliseconds
+from cktile_jit.ops.gemm.config import Config, Product
 from cktile_jit.ops.gemm.kernels import matmul_kernel
-from cktile_jit.ops.gemm.plan import Config
 from cktile_jit.ops.gemm.problem import Axes
 from cktile_jit.runtime import target_for
 
@@ -60,8 +60,8 @@ def compile_matmul(target: str, block: Block, waves: int, b_contiguous: str) -> 
     """Stage and compile, anew, the kernel that `ops.matmul` launches for aligned float16 arrays."""
     a = np.empty((SIZE, SIZE), np.float16)
     b, kernel = a if b_contiguous == "n" else a.T, ck.tile_kernel(matmul_kernel.__wrapped__)
-    constants = {"config": Config(block, waves), "is_split": False, "axes": Axes()}
-    return kernel.compile(a, b, a, *[0] * 5, target=target, epilogue=None, **constants)
+    constants = {"product": Product(Config(block, waves)), "axes": Axes()}
+    return kernel.compile(a, b, 0, 0, 0, a, *[0] * 5, target=target, epilogue=None, **constants)
 
 
 def _cold(compile_: Callable[[], Any]) -> tuple[Any, float]:

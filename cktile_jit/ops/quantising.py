@@ -12,7 +12,7 @@ from cktile_jit.dtypes import DType, DTypes, bit_width, float_limits, value_rang
 from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm import Quantised
 from cktile_jit.ops.gemm.arguments import read_dtype
-from cktile_jit.ops.gemm.kernels import matrix_of
+from cktile_jit.ops.gemm.views import matrix_of
 from cktile_jit.pipelines.scales import HALVES, WHOLE, Format
 from cktile_jit.runtime import empty_like, zeros_like
 

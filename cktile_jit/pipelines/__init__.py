@@ -44,7 +44,7 @@ from cktile_jit.pipelines.tables import (
 )
 from cktile_jit.pipelines.thin import ThinPipeline
 from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave, weave
-from cktile_jit.pipelines.walks import Walk, count_steps
+from cktile_jit.pipelines.walks import Walk, count_steps, first_rows
 
 __all__ = [
     "FAMILIES",
@@ -83,6 +83,7 @@ __all__ = [
     "copied_width",
     "count_steps",
     "end_cluster",
+    "first_rows",
     "for_target",
     "gemm_outline",
     "in_pieces",

@@ -44,7 +44,7 @@ class Step(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """What to do for one set of sizes. Only the last step writes to the result."""
+    """What to do for one set of sizes. Each element of the result is written by one step."""
 
     #: Of the result.
     shape: Shape

@@ -243,6 +243,29 @@ def test_a_long_k_is_split_and_the_ending_applied_once(one_target, launched):
     np.testing.assert_array_equal(got, exact(a, b) + bias - 1)
 
 
+def test_only_the_last_tiles_may_be_split(any_wave, launched, monkeypatch):
+    choice = ck.pipelines.GemmTile(64, 64, 128, 4, 1), 3, 7
+    monkeypatch.setattr("cktile_jit.ops.gemm.plan._choose_tile", lambda *_: choice)
+    a, b, out = whole(2, 72, 400), whole(2, 400, 136), whole(2, 72, 136, dtype=ck.float32)
+    expected = exact(a, b) + out + np.arange(136)
+    matmul(a, b, out, bias=out, epilogue=lambda x, index: x + index[2])
+    np.testing.assert_array_equal(out, expected)
+    assert [launch.grid for launch in launched[:2]] == [(7,), (5, 3)]
+
+
+def test_the_parts_of_an_odd_tile_stay_in_it(any_wave):
+    a, b = whole(50, 96, dtype=ck.float32), whole(96, 60, dtype=ck.float32)
+    out = whole(50, 60, dtype=ck.float32)
+    expected = exact(a, b) + out
+    matmul(a, b, out, bias=out, block=(48, 48, 16), split_k=2)
+    np.testing.assert_array_equal(out, expected)
+
+
+def test_a_batch_of_few_rows_reads_b_once(one_target, launched):
+    assert_product(whole(3, 2, 2, 32).swapaxes(0, 1), whole(32, 16))
+    assert [launch.grid[0] for launch in launched] == [1]
+
+
 def test_any_split(any_wave):
     a, b = whole(8, 1000), whole(1000, 16)
     for parts in (2, 7, 5000):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from cktile_jit.ops.gemm.plan import Config, choose
+from cktile_jit.ops.gemm.config import Config
+from cktile_jit.ops.gemm.plan import choose
 from cktile_jit.ops.gemm.problem import Sizes, Source
 
 
@@ -28,17 +29,19 @@ def test_an_outline_is_near_the_model_of_the_compiled_kernel(target, block):
 
 
 @pytest.mark.parametrize(
-    ("target", "sizes", "tile", "is_split"),
+    ("target", "sizes", "tile", "split_tiles"),
     [
-        ("gfx942", (16, 4096, 4096), (16, 64), True),
-        ("gfx942", (4096, 4096, 4096), (256, 256), False),
-        ("gfx942", (4608, 4608, 4096), (128, 128), False),  # 324 large tiles, for 304 units.
-        ("gfx950", (1024, 1024, 1024), (64, 64), False),
-        ("gfx1201", (1024, 1024, 1024), (128, 128), False),
+        ("gfx942", (16, 4096, 4096), (16, 64), 64),
+        ("gfx942", (4096, 4096, 4096), (256, 256), 0),
+        ("gfx942", (4608, 4608, 1024), (128, 128), 0),  # 324 large tiles, for 304 units.
+        ("gfx942", (5120, 4096, 8192), (256, 256), 16),  # 320, with a K that is worth sharing.
+        ("gfx950", (1024, 1024, 1024), (64, 64), 0),
+        ("gfx1201", (1024, 1024, 1024), (128, 128), 0),
     ],
     ids=str,
 )
-def test_matmuls_tile_follows_how_the_card_is_filled(target, sizes, tile, is_split):
+def test_matmuls_tile_follows_how_the_card_is_filled(target, sizes, tile, split_tiles):
     source = Source(ck.float16, True, True)
-    config, parts = choose(ck.get_target(target), source, source, Sizes(1, *sizes), Config(), None)
-    assert (config.block[:2], parts > 1) == (tile, is_split)
+    config, split = choose(ck.get_target(target), source, source, Sizes(1, *sizes), Config(), None)
+    tiles = -(-sizes[0] // tile[0]) * -(-sizes[1] // tile[1])
+    assert (config.block[:2], (split.parts > 1) * (tiles - split.whole)) == (tile, split_tiles)

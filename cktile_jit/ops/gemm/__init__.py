@@ -1,4 +1,4 @@
-"""`matmul`. Read from the outside in: call, schedule, plan, kernels."""
+"""`matmul`. Read from the outside in: call, schedule, pipeline, plan, kernels."""
 
 from cktile_jit.ops.gemm.call import matmul
 from cktile_jit.ops.gemm.grouped import grouped_matmul

@@ -11,7 +11,7 @@ import numpy as np
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.ops.checks import read, result
-from cktile_jit.ops.gemm.plan import Config
+from cktile_jit.ops.gemm.config import Config
 from cktile_jit.ops.gemm.problem import BIASES, EXTRAS
 from cktile_jit.ops.gemm.types import allowed_types, natural_type, result_type
 from cktile_jit.pipelines import asks_for, check_schedule

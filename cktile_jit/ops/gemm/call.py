@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm.arguments import (
     NO_EXTRAS,
     can_plan,
@@ -16,15 +16,19 @@ from cktile_jit.ops.gemm.arguments import (
     read_result,
     spread_extras,
 )
-from cktile_jit.ops.gemm.problem import EXTRAS, OPERANDS, read_sizes, read_source
-from cktile_jit.ops.gemm.quantised import Quantised
-from cktile_jit.ops.gemm.scaled_call import scaled_matmul
+from cktile_jit.ops.gemm.blocks import formats_of
+from cktile_jit.ops.gemm.problem import EXTRAS, read_sizes
+from cktile_jit.ops.gemm.quantised import Quantised, paired, read_operands, sums_of
 from cktile_jit.ops.gemm.schedule import schedule as schedule_launches
-from cktile_jit.ops.gemm.types import sums_type
-from cktile_jit.pipelines import check_types
+from cktile_jit.pipelines import asks_for
 from cktile_jit.runtime.arrays import Array
+from cktile_jit.runtime.following import is_compiling
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job
+
+_UNQUANTISED = (None,) * 7
+#: Matrices with fewer rows than the largest tile are worth taking together.
+_FEW_ROWS = 256
 
 
 def matmul(
@@ -61,27 +65,50 @@ def matmul(
     many blocks share a tile's K.
     """
     bias = np.asarray(bias) if isinstance(bias, np.generic) else bias
-    is_plain = type(epilogue_args) is tuple and not epilogue_args
-    extras = NO_EXTRAS if is_plain else spread_extras(epilogue_args, epilogue)
-    choices = block, waves, stages, schedule, split_k
-    if a_scale is b_scale is None and type(a) is not Quantised is not type(b):
-        return _matmul(a, b, out, bias, *extras, epilogue, out_dtype, *choices)
-    return scaled_matmul(a, b, out, a_scale, b_scale, bias, extras, epilogue, out_dtype, choices)
+    has_none = type(epilogue_args) is tuple and not epilogue_args
+    extras = NO_EXTRAS if has_none else spread_extras(epilogue_args, epilogue)
+    forms: Sequence[Any] = _UNQUANTISED
+    if not (a_scale is b_scale is None and type(a) is not Quantised is not type(b)):
+        a, b, *forms = paired("matmul", a, b, a_scale, b_scale)
+    rest = *forms, bias, *extras, epilogue, out_dtype, block, waves, stages, schedule, split_k
+    if getattr(a, "ndim", 0) > 2 and out is forms[0] is extras[0] is None:
+        rows = _as_one_matrix(a, b, bias, epilogue, is_plain=forms is _UNQUANTISED)
+        if rows is not None:
+            out = _matmul(rows, b, None, *rest)
+            return out.reshape(*a.shape[:-1], out.shape[1])
+    return _matmul(a, b, out, *rest)
+
+
+def _as_one_matrix(a: Any, b: Any, bias: Any, epilogue: Any, *, is_plain: bool) -> Any:
+    """The rows of a batch, if they can be taken together. Apart, each would read all of `b`."""
+    if getattr(b, "ndim", 0) != 2 or getattr(bias, "ndim", 0) > 1 or not hasattr(a, "reshape"):
+        return None
+    # A graph's plain product comes here again when it runs, and so need not be bound to its rows.
+    if is_plain and (is_compiling() or a.shape[-2] >= _FEW_ROWS or a.shape[-1] != b.shape[0]):
+        return None
+    if callable(epilogue) and asks_for(epilogue, "index"):
+        return None
+    try:
+        return a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    except NotImplementedError:  # Numba's arrays refuse where they would have to copy.
+        return None
 
 
 @planned
 def _matmul(
-    a: Any, b: Any, out: Any, bias: Any, x0: Any, x1: Any, x2: Any, x3: Any, epilogue: Any,
+    a: Any, b: Any, out: Any, a_scale: Any, b_scale: Any, b_zero: Any, a_dtype: Any, b_dtype: Any,
+    a_block: Any, b_block: Any, bias: Any, x0: Any, x1: Any, x2: Any, x3: Any, epilogue: Any,
     out_dtype: Any, block: Any, waves: Any, stages: Any, schedule: Any, split_k: Any,
 ) -> Job:  # fmt: skip
-    left, right = read("matmul", "a", a, OPERANDS), read("matmul", "b", b, OPERANDS)
-    operands = {"a": left, "b": right, **read_ending("matmul", bias, (x0, x1, x2, x3), epilogue)}
-    choices = read_choices(block, waves, stages, schedule, split_k)
-    check_types("matmul", left.dtype, right.dtype)
+    forms = a_scale, b_scale, b_zero, a_dtype, b_dtype, a_block, b_block
+    operands, left, right = read_operands("matmul", a, b, *forms)
+    operands |= read_ending("matmul", bias, (x0, x1, x2, x3), epilogue)
+    facts = left, right, *read_choices(block, waves, stages, schedule, split_k)
+    given = [x.shape if isinstance(x, Array) else x for x in operands.values()]
     sizes, shape, _ = read_sizes(
-        *(x.shape if isinstance(x, Array) else x for x in operands.values())
+        left.unpacked(given[0], 0), right.unpacked(given[1], 1), *given[5:]
     )
-    sums = sums_type(left.dtype, right.dtype, sizes.k)
-    out = read_result("matmul", a, b, out, operands, shape, left.dtype, sums, epilogue, out_dtype)
-    facts = read_source(left, -1), read_source(right, -2 if right.ndim > 1 else -1), *choices
+    formats_of("matmul", left, right, *given[:5])
+    types = left.dtype, sums_of(left, right, sizes.k)
+    out = read_result("matmul", a, b, out, operands, shape, *types, epilogue, out_dtype)
     return Job(out, operands, schedule_launches, facts, ("bias", *EXTRAS), can_plan(operands))

@@ -1,68 +1,96 @@
-"""The kernels: which tile a block takes, and what becomes of its sums."""
+"""The kernels, and which tile each of their blocks takes. An absent argument is the number 0."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+import math
+from collections.abc import Sequence
+from typing import Any
 
 import cktile_jit as ck
 from cktile_jit import pipelines
-from cktile_jit.ops.gemm.problem import Axes, Varies
+from cktile_jit.ops.gemm.config import PACK_TILE, PARTS_IN_FLIGHT, STREAM_WAVES, Product, piece_of
+from cktile_jit.ops.gemm.ending import Epilogue, finish
+from cktile_jit.ops.gemm.problem import Axes
 from cktile_jit.ops.gemm.types import total_type
+from cktile_jit.ops.gemm.views import matrix_for, matrix_of, with_axes
+from cktile_jit.pipelines import first_rows
 
-if TYPE_CHECKING:
-    from cktile_jit.ops.gemm.plan import Config
-
-#: The tile of one block of the kernels that only stream through memory, and its waves.
-SUM_TILE, PACK_TILE, STREAM_WAVES = (8, 128), (64, 64), 4
-PARTS_IN_FLIGHT = 8
-
-Epilogue: TypeAlias = Callable[..., Any] | None
+view = ck.make_naive_tensor_view
 
 
 @ck.tile_kernel
 def matmul_kernel(
-    a: Any, b: Any, out: Any, bias: Any, x0: Any, x1: Any, x2: Any, x3: Any,
-    *, config: Config, is_split: bool, axes: Axes, epilogue: Epilogue,
+    a: Any, b: Any, a_scale: Any, b_scale: Any, b_zero: Any, out: Any, bias: Any,
+    x0: Any, x1: Any, x2: Any, x3: Any, *, product: Product, axes: Axes, epilogue: Epilogue,
 ) -> None:  # fmt: skip
-    """One tile of `epilogue(a @ b + bias, x0, ...)`. If K is split, `out` has the parts."""
-    # NVIDIA's assembler would otherwise spill registers to fit more blocks than LDS allows.
-    ck.set_waves_per_eu(1)
-    pipeline = ck.GemmPipeline(a.dtype, b.dtype, **config._asdict())
-    bm, bn, bk = pipeline.block
-    out_view = ck.make_naive_tensor_view(out)
-    out_view = out_view[ck.block_id(1)] if is_split else out_view
-    *batches, m, n = with_axes(out_view, axes.missing).lengths
-    *batch, row, column = pipelines.place_tile([*batches, ck.ceil_div(m, bm), ck.ceil_div(n, bn)])
+    """One tile of `epilogue(a @ b + bias, x0, ...)`."""
+    batch, origin = _place(out, axes.missing, product.tile, pipelines.block_by_chiplet())
+    sums = _tile_of_sums(product, _matrices(batch, a, b, a_scale, b_scale, b_zero), origin)
+    finish(sums, view(out), (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
 
-    a_view = matrix_of(with_axes(ck.make_naive_tensor_view(a), [-2] * (a.ndim == 1)), batch)
-    b_view = matrix_of(with_axes(ck.make_naive_tensor_view(b), [-1] * (b.ndim == 1)), batch)
-    k, steps = part_of_k(a_view.lengths[1], bk, out.shape[0] if is_split else None)
-    a_window = ck.make_tile_window(a_view, (bm, bk), (row * bm, k))
-    b_window = ck.make_tile_window(b_view.T, (bn, bk), (column * bn, k))
-    sums = pipeline(a_window, b_window, steps)
-    finish(sums, out_view, (bias, x0, x1, x2, x3), batch, (row * bm, column * bn), axes, epilogue)
+
+@ck.tile_kernel
+def parts_kernel(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, b_zero: Any, out: Any, parts: Any,
+    *, product: Product, missing: tuple[int, ...],
+) -> None:  # fmt: skip
+    """One part of K for one of the last tiles of `out`, into `parts` of (part, tile, m, n)."""
+    tile = pipelines.block_by_chiplet()
+    batch, origin = _place(out, missing, product.tile, tile, among_last=parts.shape[1])
+    matrices = _matrices(batch, a, b, a_scale, b_scale, b_zero)
+    sums = _tile_of_sums(product, matrices, origin, parts=parts.shape[0])
+    window = ck.make_tile_window(view(parts)[ck.block_id(1), tile], product.tile, (0, 0))
+    pipelines.store_shuffled(window, sums)
 
 
 @ck.tile_kernel
 def sum_parts_kernel(
     parts: Any, out: Any, bias: Any, x0: Any, x1: Any, x2: Any, x3: Any,
-    *, sums: Any, axes: Axes, epilogue: Epilogue,
+    *, tile: tuple[int, int], sums: Any, axes: Axes, epilogue: Epilogue,
 ) -> None:  # fmt: skip
     """Add up the parts of a split K, always in one order, so that results repeat bit for bit."""
-    out_view = ck.make_naive_tensor_view(out)
-    batch, origin = _place_in_rows(with_axes(out_view, axes.missing), SUM_TILE)
-    distribution = ck.coalesced_distribution(SUM_TILE, parts.dtype, STREAM_WAVES)
-    acc = ck.full(distribution, 0, sums)
+    (count, tiles, *_), piece = parts.shape, piece_of(tile)
+    (number,), corner = _place_in_rows(parts.shape[1:], piece)
+    waves = min(STREAM_WAVES, math.prod(piece) // ck.get_warp_size())
+    distribution = ck.coalesced_distribution(piece, parts.dtype, waves)
+    total = ck.full(distribution, 0, sums)
 
     def load(part: Any) -> ck.DistributedTensor:
-        view = matrix_of(with_axes(ck.make_naive_tensor_view(parts)[part], axes.missing), batch)
-        return ck.load_tile(ck.make_tile_window(view, SUM_TILE, origin, distribution))
+        return ck.load_tile(
+            ck.make_tile_window(view(parts)[part, number], piece, corner), distribution
+        )
 
     # Several loads are in flight at once. Those past the last part give zeros.
-    for first in range(0, parts.shape[0], PARTS_IN_FLIGHT):
-        acc = sum([load(first + part) for part in range(PARTS_IN_FLIGHT)], acc)
-    finish(acc, out_view, (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
+    for first in range(0, count, PARTS_IN_FLIGHT):
+        total = sum([load(first + part) for part in range(PARTS_IN_FLIGHT)], total)
+    batch, (top, left) = _place(out, axes.missing, tile, number, among_last=tiles)
+    origin = top + corner[0], left + corner[1]
+    finish(total, view(out), (bias, x0, x1, x2, x3), batch, origin, axes, epilogue)
+
+
+@ck.tile_kernel
+def grouped_kernel(
+    a: Any, b: Any, a_scale: Any, b_scale: Any, b_zero: Any, ends: Any, out: Any, bias: Any,
+    x0: Any, x1: Any, x2: Any, x3: Any,
+    *, product: Product, most_groups: int, axes: Axes, epilogue: Epilogue,
+) -> None:  # fmt: skip
+    """One tile of one group. Its views end where the group does."""
+    (bm, bn), (m, n) = product.tile, out.shape
+    tile = pipelines.place_group_tile(ends, m, bm, ck.ceil_div(n, bn), most_groups)
+    if not tile.exists:
+        return
+    origin, is_real = (tile.row, tile.column * bn), tile.group < ends.shape[0]
+    scales = [matrix_for(each, [tile.group]) for each in (a_scale, b_scale, b_zero)]
+    if not isinstance(a_scale, ck.Scalar):  # Rows that are in no group may hold anything.
+        scales[0] = first_rows(scales[0], ck.where(is_real, scales[0].lengths[0], 0))
+    matrices = first_rows(view(a), tile.end), view(b)[tile.group], *scales
+    sums = _tile_of_sums(product, matrices, origin, is_real=is_real)
+    if not isinstance(bias, ck.Scalar):
+        columns = sums.distribution.reduced(0)
+        row = ck.load_tile(ck.make_tile_window(view(bias)[tile.group], (bn,), origin[1:], columns))
+        total = total_type(sums.dtype, bias.dtype, out.dtype, epilogue is not None)
+        sums = sums.astype(total) + row.astype(total)[None, :]
+    finish(sums, first_rows(view(out), tile.end), (0, x0, x1, x2, x3), (), origin, axes, epilogue)
 
 
 @ck.tile_kernel
@@ -73,8 +101,8 @@ def pack_kernel(operand: Any, packed: Any, *, by_columns: bool) -> None:
             f"the target has no matrix instruction for {operand.dtype}, "
             f"so `matmul` widens it, exactly, to {packed.dtype}"
         )
-    views = [ck.make_naive_tensor_view(array) for array in (operand, packed)]
-    batch, origin = _place_in_rows(views[1], PACK_TILE)
+    views = view(operand), view(packed)
+    batch, origin = _place_in_rows(packed.shape, PACK_TILE)
     source, destination = (
         ck.make_tile_window(matrix_of(v, batch), PACK_TILE, origin) for v in views
     )
@@ -83,89 +111,59 @@ def pack_kernel(operand: Any, packed: Any, *, by_columns: bool) -> None:
     ck.store_tile(destination, ck.convert_tile(tile.astype(packed.dtype), rows))
 
 
-def part_of_k(length: Any, depth: int, parts: Any = None) -> tuple[Any, Any]:
-    """Where a block starts along K, and its steps. Blocks along axis 1 take the `parts`, if any."""
-    steps = ck.maximum(ck.ceil_div(length, depth), 1)
-    if parts is None:
-        return 0, steps
-    steps = ck.assume(ck.ceil_div(steps, parts), low=1)
-    return ck.assume(ck.block_id(1) * steps, low=0, high=2**30 // depth) * depth, steps
+def _matrices(batch: Sequence[Any], a: Any, b: Any, *scales: Any) -> list[Any]:
+    right = matrix_of(with_axes(view(b), [-1] * (b.ndim == 1)), batch)
+    return [matrix_for(a, batch), right, *(matrix_for(each, batch) for each in scales)]
 
 
-def finish(
-    sums: Any,
-    out: Any,
-    operands: Sequence[Any],
-    batch: Sequence[Any],
-    origin: Sequence[Any],
-    axes: Axes,
-    epilogue: Epilogue,
-) -> None:
-    """Store `epilogue(sums + bias, *extras)`, where `operands` are the bias and the extras."""
-    is_light = epilogue is None and axes.bias != (True, True)
-    for (top, left), piece in [((0, 0), sums)] if is_light else pipelines.in_pieces(sums):
-        corner = origin[0] + top, origin[1] + left
-        _finish_piece(piece, out, operands, batch, corner, axes, epilogue)
+def _tile_of_sums(
+    product: Product, matrices: Sequence[Any], origin: Sequence[Any], *, parts: Any = None,
+    is_real: Any = True,
+) -> Any:  # fmt: skip
+    """`matrices` are `a`, `b`, their scales and the zero points, as the caller lays them out.
+
+    If K has `parts`, the blocks along axis 1 take one each.
+    """
+    # NVIDIA's assembler would otherwise spill registers to fit more blocks than LDS allows.
+    ck.set_waves_per_eu(1)
+    a, b, a_scale, *others = matrices
+    pipeline = product.pipeline(a.dtype, b.dtype)
+    (bm, bn, bk), scales, packings = pipeline.block, {}, [1, 1]
+    if product.formats:
+        packings = [x.packing(held.dtype) for x, held in zip(product.formats, (a, b), strict=True)]
+        b_scale, b_zero = (x if isinstance(x, ck.Scalar) else x.T for x in others)
+        scales = {
+            "a_scale": None if product.formats[0].scale is None else a_scale,
+            "b_scale": None if product.formats[1].scale is None else b_scale,
+            "b_zero": b_zero if product.has_zero else None,
+        }
+    k, steps = 0, ck.maximum(ck.ceil_div(a.lengths[1] * packings[0], bk), 1)
+    if parts is not None:
+        steps = ck.assume(ck.ceil_div(steps, parts), low=1)
+        k = ck.assume(ck.block_id(1) * steps, low=0, high=2**30 // bk) * bk
+    windows = (
+        ck.make_tile_window(matrix, (rows, bk // packing), (start, k // packing))
+        for matrix, rows, start, packing in zip((a, b.T), (bm, bn), origin, packings, strict=True)
+    )
+    return pipeline(*windows, steps if is_real is True else ck.where(is_real, steps, 0), **scales)
 
 
-def _finish_piece(
-    sums: Any, out: Any, operands: Sequence[Any], batch: Sequence[Any], origin: Sequence[Any],
-    axes: Axes, epilogue: Epilogue,
-) -> None:  # fmt: skip
-    def broadcast(array: Any, varies: Varies | None) -> Any:
-        if varies is None:
-            return array  # A number.
-        view = with_axes(ck.make_naive_tensor_view(array), range(-out.ndim, -array.ndim))
-        view = matrix_of(with_axes(view, axes.missing), batch)
-        distribution, corner = sums.distribution, list(origin)
-        for axis in (axis for axis in (0, 1) if not varies[axis]):
-            distribution, corner[axis] = distribution.reduced(axis).expanded(axis), 0
-        return ck.load_tile(ck.make_tile_window(view, distribution.lengths, corner, distribution))
-
-    bias, *extras = operands
-    bias_dtype = None if axes.bias is None else bias.dtype
-    sums = sums.astype(total_type(sums.dtype, bias_dtype, out.dtype, epilogue is not None))
-    if axes.bias is not None:
-        sums += broadcast(bias, axes.bias).astype(sums.dtype)
-    if epilogue is not None:
-        place = {}
-        if pipelines.asks_for(epilogue, "index"):
-            within = zip((-2, -1), origin, ck.tile_indices(sums.distribution), strict=True)
-            kept = [start + index for axis, start, index in within if axis not in axes.missing]
-            place["index"] = (*batch, *kept)
-        result = epilogue(sums, *map(broadcast, extras, axes.extras), **place)
-        if result.lengths != sums.lengths:  # It was made of a row or a column alone.
-            result = ck.where(ck.full(sums.distribution, True, ck.bool_), result, result)
-        sums = result
-
-    matrix = matrix_of(with_axes(out, axes.missing), batch)
-    window = ck.make_tile_window(matrix, sums.lengths, origin)
-    pipelines.store_shuffled(window, sums.astype(out.dtype))
-
-
-def _place_in_rows(view: ck.TensorView, tile: tuple[int, int]) -> tuple[Any, tuple[Any, Any]]:
-    """A block's batch index and origin, with tiles in row-major order."""
-    *batches, m, n = view.lengths
-    counts = *batches, ck.ceil_div(m, tile[0]), ck.ceil_div(n, tile[1])
-    *batch, row, column = pipelines.unravel(ck.block_id(0), counts)
+def _place(
+    out: Any, missing: Sequence[int], tile: Sequence[int], number: Any, among_last: Any = None
+) -> tuple[Any, tuple[Any, Any]]:
+    """The batch index and origin of a tile. It may be numbered among so many of the last."""
+    counts = _counts(with_axes(view(out), missing).lengths, tile)
+    if among_last is not None:
+        number = ck.assume(math.prod(counts) - among_last + number, low=0, high=2**31 - 1)
+    *batch, row, column = pipelines.place_tile(counts, number)
     return batch, (row * tile[0], column * tile[1])
 
 
-def matrix_of(view: ck.TensorView, batch: Sequence[Any]) -> Any:
-    """One matrix of a stack, whose leading dimensions broadcast as in NumPy."""
-    leading = view.lengths[:-2]
-    own = zip(batch[len(batch) - len(leading) :], leading, strict=True)
-    return view[tuple(ck.where(length == 1, 0, index) for index, length in own)]
+def _place_in_rows(shape: Sequence[Any], tile: Sequence[int]) -> tuple[Any, tuple[Any, Any]]:
+    """This block's batch index and origin, with tiles in row-major order."""
+    *batch, row, column = pipelines.unravel(ck.block_id(0), _counts(shape, tile))
+    return batch, (row * tile[0], column * tile[1])
 
 
-def with_axes(view: ck.TensorView, axes: Sequence[int]) -> ck.TensorView:
-    """The view with new dimensions of length 1, counted from the end, as `np.expand_dims`."""
-    if not axes:
-        return view
-    ndim = view.ndim + len(axes)
-    new = [axis % ndim for axis in axes]
-    transforms = [*map(ck.make_pass_through_transform, view.lengths)]
-    transforms += [ck.make_insert_transform(1)] * len(new)
-    lower = [*range(view.ndim), *[()] * len(new)]
-    upper = [*(dim for dim in range(ndim) if dim not in new), *new]
-    return ck.transform_tensor_view(view, transforms, lower, upper)
+def _counts(shape: Sequence[Any], tile: Sequence[int]) -> list[Any]:
+    return [*shape[:-2], *map(ck.ceil_div, shape[-2:], tile)]

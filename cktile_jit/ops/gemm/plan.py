@@ -1,12 +1,12 @@
-"""The choice of a tile, and of how many parts K is split into."""
+"""The choice of a tile, and of how K is shared out."""
 
 from __future__ import annotations
 
 import math
 from functools import lru_cache
-from typing import NamedTuple
 
 import cktile_jit as ck
+from cktile_jit.ops.gemm.config import Config, Split
 from cktile_jit.ops.gemm.problem import Sizes, Source
 from cktile_jit.ops.gemm.timers import Timer, counted_timer, modelled_timer
 from cktile_jit.ops.gemm.types import longest_exact_sum
@@ -23,35 +23,28 @@ from cktile_jit.timing import card_of
 
 #: The shortest run of K that is worth a block of its own.
 _SHORTEST_PART = 256
+#: After more rounds of blocks than this, a last one that is partly idle costs little.
+_MOST_ROUNDS = 8
 #: Every default tile is a multiple of this, so sizes that round up alike share a choice.
 _GRAIN = 16
 
 
-class Config(NamedTuple):
-    """The arguments of a `GemmPipeline`. In the caller's, None leaves the choice to the tables."""
-
-    block: tuple[int, ...] | None = None
-    waves: int | None = None
-    stages: int | None = None
-    schedule: str | None = None
-
-
 def choose(
     target: ck.Target, a: Source, b: Source, sizes: Sizes, asked: Config, split_k: int | None
-) -> tuple[Config, int]:
+) -> tuple[Config, Split]:
     """The whole configuration, and the parts of K. Only this much runs for each new size."""
     if asked.block:
-        tile, parts = _candidates(target, a, b, asked)[0], split_k or 1
+        tile, parts, whole = _candidates(target, a, b, asked)[0], split_k or 1, 0
     else:
         batches, m, n, k = sizes
         rounded = Sizes(batches, m + -m % _GRAIN, n + -n % _GRAIN, k)
-        tile, parts = _choose_tile(target, a, b, asked, rounded, split_k)
+        tile, parts, whole = _choose_tile(target, a, b, asked, rounded, split_k)
     config, depth = _completed(target, a, b, tile, asked)
     steps = -(-sizes.k // depth) or 1
     longest = longest_exact_sum(a.dtype, b.dtype)
     if longest and sizes.k > longest:  # Each part must fit the instruction's 32 bits.
-        parts = max(parts, -(-steps // (longest // depth)))
-    return config, -(-steps // -(-steps // parts))
+        parts, whole = max(parts, -(-steps // (longest // depth))), 0
+    return config, Split(-(-steps // -(-steps // parts)), whole)
 
 
 @lru_cache(maxsize=256)
@@ -69,6 +62,10 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
         tiles = tuple(tile for tile in tiles if tile.room >= Room.PLENTY)
     elif not a.along_k:
         tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_TRANSPOSE)
+    if a.has_scales:
+        tiles = tuple(
+            x._replace(n=x.n // 2) if x.stage_bytes >= target.lds_bytes else x for x in tiles
+        )
     if asked.block:
         m, n, k = asked.block
         return (nearest_tile(tiles, m, n, k * itemsize),)
@@ -119,16 +116,21 @@ def _pipeline(
 @lru_cache(maxsize=4096)
 def _choose_tile(
     target: ck.Target, a: Source, b: Source, asked: Config, sizes: Sizes, split_k: int | None
-) -> tuple[GemmTile, int]:
-    """The tile, and the number of parts of K, that should finish soonest."""
+) -> tuple[GemmTile, int, int]:
+    """The tile, the parts of K and the tiles that stay whole, which should finish soonest."""
     (tiles, units), (batches, m, n, k) = _timed_candidates(target, a, b, asked), sizes
-    most, least, best = k // _SHORTEST_PART or 1, math.inf, (tiles[0][0], 1)
+    most, least, best = k // _SHORTEST_PART or 1, math.inf, (tiles[0][0], 1, 0)
     for tile, timer in tiles:
         blocks = batches * -(-m // tile.m) * -(-n // tile.n)
-        splits = {split_k or 1}
-        if not split_k and blocks <= units:  # Also those that fill two rounds, or one.
-            splits = {1, min(2 * units // blocks, most), min(units // blocks, most)}
-        for parts in sorted(splits):
-            if (time := timer(sizes, blocks, parts)) < least:
-                least, best = time, (tile, parts)
+        if (time := timer(sizes, blocks, split_k or 1)) < least:
+            least, best = time, (tile, split_k or 1, 0)
+        # Tiles that would leave units idle in the last round may be split, to fill one or two.
+        rounds, rest = divmod(blocks, units)
+        if split_k or not rest or rounds > _MOST_ROUNDS or (rounds and 2 * rest > units):
+            continue
+        whole = blocks - rest
+        before = whole and timer(sizes, whole, 1)
+        for parts in sorted({min(units // rest, most), min(2 * units // rest, most)} - {1}):
+            if before < least and (time := before + timer(sizes, rest, parts)) < least:
+                least, best = time, (tile, parts, whole)
     return best

@@ -38,6 +38,8 @@ class Source(NamedTuple):
     is_large: bool = False
     #: Whether unpacking it, or its scales, take many registers.
     is_costly: bool = False
+    #: Whether scales pass through LDS beside it.
+    has_scales: bool = False
 
 
 class Sizes(NamedTuple):
@@ -78,6 +80,8 @@ def read_source(array: Array, k_axis: int) -> Source:
     """Where a matrix has an axis of unit stride, this follows from how it is specialised."""
     spec, strides = specialise(array), stepping_strides(array)
     assert isinstance(spec, ArraySpec)
+    if not array.ndim:  # `read_sizes` refuses it.
+        return Source(array.dtype, True, False)
     moving = [axis for axis in (-1, -2)[: array.ndim] if strides[axis]]
     inner = min(moving, key=lambda axis: abs(strides[axis]), default=k_axis)
     row_bytes = spec.length_multiple * array.dtype.itemsize

@@ -1,26 +1,22 @@
-"""Quantised operands on the host: what holds them, and which blocks their scales' shapes mean."""
+"""Quantised operands on the host: what holds them, and what the kernels must know of them."""
 
 from __future__ import annotations
 
-import math
 import sys
-from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, DTypes, is_integer
-from cktile_jit.layout.arguments import is_power_of_two
 from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm.arguments import read_dtype
-from cktile_jit.ops.gemm.problem import Source, read_source
-from cktile_jit.pipelines.scales import ELEMENT_TYPES, HALVES, SCALE_TYPES, WHOLE, WORDS, Format
+from cktile_jit.ops.gemm.problem import OPERANDS, Source, read_source
+from cktile_jit.ops.gemm.types import sums_type
+from cktile_jit.pipelines import check_types
+from cktile_jit.pipelines.scales import ELEMENT_TYPES, HALVES, WORDS, Format
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.jobs import Shape
 
-#: The blocks of MX and of DeepSeek-V3, which need not divide their axis.
-_USUAL_LENGTHS = 32, 128
-_SHORTEST_GROUP = 16
 _ZERO_TYPES = DTypes("uint8", "int8", "int16", "int32", *HALVES.names, "float32")
 
 
@@ -52,7 +48,7 @@ class Quantised(NamedTuple):
 
 
 class Stored(NamedTuple):
-    """What matters about a quantised operand, whatever its sizes."""
+    """What matters about an operand, whatever its sizes."""
 
     source: Source
     dtype: DType
@@ -60,11 +56,34 @@ class Stored(NamedTuple):
     packing: int
     scale: DType | None
     block: tuple[int | None, ...] | None
+    #: Whether it came as an array and nothing else.
+    is_plain: bool
 
     def unpacked(self, shape: Shape, side: int) -> Shape:
         """The shape of its elements, given that of its array. A is side 0."""
+        if self.packing == 1 or not shape:
+            return shape
         k = -2 if side and len(shape) > 1 else -1
-        return (*shape[:k], shape[k] * self.packing, *shape[k:][1:]) if shape else shape
+        return *shape[:k], shape[k] * self.packing, *shape[k:][1:]
+
+
+def paired(op: str, a: Any, b: Any, a_scale: Any, b_scale: Any) -> tuple[Any, ...]:
+    """The operands as `read_operands` takes them, with the columns of `a` in the order of `b`."""
+    a, b = with_scale(op, "a", a, a_scale), with_scale(op, "b", b, b_scale)
+    if a.zero is not None or a.order is not None:
+        raise ck.TileError(
+            f"only `b` of {op} may have zero points or an order; put the weights there"
+        )
+    rest = b.elements, a.scale, b.scale, b.zero, a.dtype, b.dtype, a.block, b.block
+    if b.order is None:
+        return a.elements, *rest
+    shape, order = (tuple(getattr(x, "shape", ())) for x in (a.elements, b.order))
+    if a.scale is not None or a.dtype is not None or not order or shape[-1:] != order:
+        raise ck.TileError(
+            f"`b` of {op} has an order of {order}, so `a` must be a plain array "
+            f"with that many columns, but its shape is {shape}"
+        )
+    return a.elements[..., b.order], *rest
 
 
 def with_scale(op: str, name: str, operand: Any, scale: Any) -> Quantised:
@@ -75,6 +94,8 @@ def with_scale(op: str, name: str, operand: Any, scale: Any) -> Quantised:
         if operand.scale is not None:
             raise ck.TileError(f"{op} got `{name}_scale`, but `{name}` has a scale of its own")
         operand = operand._replace(scale=scale)
+    elif operand.scale is operand.dtype is None:  # Stating its type keeps it from passing as plain.
+        operand = operand._replace(dtype=getattr(operand.elements, "dtype", None))
     elements, scale, zero, dtype, block, order = operand
     if isinstance(scale, Real) or isinstance(zero, Real):
         scale, zero = (float(x) if isinstance(x, Real) else x for x in (scale, zero))
@@ -90,12 +111,33 @@ def viewed(array: Any, dtype: DType) -> Any:
     return array.view(getattr(torch, dtype.name) if is_torch else dtype)
 
 
+def read_operands(
+    op: str, a: Any, b: Any, a_scale: Any, b_scale: Any, zero: Any, *forms: Any
+) -> tuple[dict[str, Any], Stored, Stored]:
+    """By the names of the kernels' parameters. `forms` are both dtypes, and then both blocks."""
+    a, a_scale, left = read_operand(op, 0, a, a_scale, *forms[0::2])
+    b, b_scale, right = read_operand(op, 1, b, b_scale, *forms[1::2])
+    is_plain = left.is_plain and right.is_plain
+    for name, array, stored in ("a", a, left), ("b", b, right):
+        if stored.is_plain:
+            read(op, name, array, OPERANDS if is_plain else ELEMENT_TYPES)
+    if is_plain:
+        check_types(op, left.dtype, right.dtype)
+    zero = _read_zero(op, left, right, zero)
+    return {"a": a, "b": b, "a_scale": a_scale, "b_scale": b_scale, "b_zero": zero}, left, right
+
+
+def sums_of(a: Stored, b: Stored, k: int) -> DType:
+    """The type of their product."""
+    return sums_type(a.dtype, b.dtype, k) if a.is_plain and b.is_plain else ck.float32
+
+
 def read_operand(
     op: str, side: int, elements: Any, scale: Any, dtype: Any, block: Any
 ) -> tuple[Array, Any, Stored]:
     """The elements, the scale and the facts. Bytes with 8-bit scales are pairs of fp4."""
-    name = "ab"[side]
-    array = read(op, name, elements, None if dtype is not None or scale is None else ELEMENT_TYPES)
+    name, is_plain = "ab"[side], scale is dtype is None
+    array = read(op, name, elements, None if dtype is not None or is_plain else ELEMENT_TYPES)
     if not isinstance(scale, float | None):
         scale = read(op, f"{name}_scale", scale)
     scale_type = scale.dtype if isinstance(scale, Array) else None if scale is None else ck.float32
@@ -114,10 +156,14 @@ def read_operand(
     if block is not None:
         Format(dtype, None, block)
     source = read_source(array, -2 if side and array.ndim > 1 else -1)
-    return array, scale, Stored(source, dtype, packing, scale_type, block and tuple(block))
+    return (
+        array,
+        scale,
+        Stored(source, dtype, packing, scale_type, block and tuple(block), is_plain),
+    )
 
 
-def read_zero(op: str, a: Stored, b: Stored, zero: Any) -> Any:
+def _read_zero(op: str, a: Stored, b: Stored, zero: Any) -> Any:
     """The zero points of `b`."""
     if zero is None:
         return None
@@ -127,65 +173,3 @@ def read_zero(op: str, a: Stored, b: Stored, zero: Any) -> Any:
             f"but `a` holds {a.dtype} and `b` {b.dtype}"
         )
     return zero if isinstance(zero, float) else read(op, "b.zero", zero, _ZERO_TYPES)
-
-
-def format_of(op: str, side: int, stored: Stored, shape: Shape, scale: Any) -> Format:
-    """Of an operand whose elements have `shape`, and whose scale is a shape, a number or None."""
-    if not isinstance(scale, tuple):
-        return Format(stored.dtype, stored.scale)
-    block = _block_of(side, shape, scale, stored.block)
-    if block is None or stored.scale not in SCALE_TYPES:
-        raise ck.TileError(_misfit(op, side, shape, scale, stored))
-    return Format(stored.dtype, stored.scale, block[::-1] if side else block)
-
-
-def _block_of(side: int, shape: Shape, scale: Shape, stated: Any) -> tuple[int, int] | None:
-    """The lengths of the blocks that a scale's shape means, if it means any."""
-    if math.prod(scale) == 1 and len(scale) <= max(len(shape), 2):
-        return WHOLE, WHOLE
-    if len(scale) == 1 and len(shape) == 1 + side:  # Along the last axis, as in NumPy.
-        shape, scale = (1, *shape)[-2:], (1, *scale)
-    batches = zip(scale[:-2], shape[:-2], strict=False)
-    if len(scale) != len(shape) or len(shape) < 2 or any(x not in (1, y) for x, y in batches):
-        return None
-    rows, columns = map(_length_of, shape[-2:], scale[-2:], stated or (0, 0))
-    return (
-        (rows, columns) if rows and columns and (columns, rows)[side] >= _SHORTEST_GROUP else None
-    )
-
-
-def _length_of(length: int, count: int, stated: int | None) -> int | None:
-    """The power of two that cuts an axis into `count` blocks, of which the last may be short."""
-    if count == 1 and (not stated or stated >= length):
-        return WHOLE
-    if not count or not length:
-        return WHOLE if count == length else None
-    block = stated or 1 << (-(-length // count) - 1).bit_length()
-    even, rest = divmod(length, count)
-    is_unclear = not rest and even % _SHORTEST_GROUP == 0 and not is_power_of_two(even)
-    if stated is None or (is_unclear and not stated and block not in _USUAL_LENGTHS):
-        return None
-    return block if -(-length // block) == count else None
-
-
-def _misfit(op: str, side: int, shape: Shape, scale: Shape, stored: Stored) -> str:
-    name = "ab"[side]
-    *batches, rows, columns = shape if len(shape) > 1 else (*shape, 1) if side else (1, *shape)
-
-    def shape_for(block: Sequence[int | None]) -> Shape:
-        lengths = [length or WHOLE for length in block]
-        return *batches, -(-rows // lengths[0]), -(-columns // lengths[1])
-
-    way = -1 if side else 1
-    fitting = {
-        "for the tensor": (1, 1),
-        f"for each {('row', 'column')[side]}": shape_for((1, None)[::way]),
-    }
-    for block in [stored.block] if stored.block else [(1, 32)[::way], (1, 128)[::way], (128, 128)]:
-        fitting[f"for blocks of {block[0]}x{block[1]}"] = shape_for(block)
-    listed = ", ".join(f"{each} {what}" for what, each in fitting.items())
-    return (
-        f"`{name}_scale` of {op} is {stored.scale} of shape {scale}, which does not fit `{name}` "
-        f"of {shape}; make it one of {', '.join(SCALE_TYPES.names)}, of shape {listed}, or "
-        "likewise for other powers of two"
-    )

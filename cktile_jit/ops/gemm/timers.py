@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import cktile_jit as ck
-from cktile_jit.ops.gemm.kernels import PARTS_IN_FLIGHT, STREAM_WAVES, SUM_TILE
+from cktile_jit.ops.gemm.config import PARTS_IN_FLIGHT, STREAM_WAVES, piece_of
 from cktile_jit.ops.gemm.problem import Sizes
 from cktile_jit.pipelines import GemmTile, gemm_outline
 from cktile_jit.timing import Outline
 
-#: `timer(sizes, tiles, parts)`: of so many tiles, each with K in so many parts. Any unit will do.
+#: `timer(sizes, tiles, parts)`: of so many of the tiles, each with K in so many parts, in any unit.
 Timer: TypeAlias = Callable[[Sizes, int, int], float]
 
 #: In multiply-adds of one SM: to load an element, to write and read a partial sum, to launch, and
@@ -22,7 +22,8 @@ _LOAD, _ROUND_TRIP, _LAUNCH, _PART = 32, 512, 4e6, 1e5
 
 def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
     """By the timing model's outlines of the product, and of the sum of its parts."""
-    product, depth, area = gemm_outline(pipeline), pipeline.block[2], math.prod(SUM_TILE)
+    product, (height, width, depth) = gemm_outline(pipeline), pipeline.block
+    area = math.prod(piece_of((height, width)))
     operand, partial = pipeline.a_dtype.itemsize, pipeline.c_dtype.itemsize
     loaded = PARTS_IN_FLIGHT * area * partial
     adding = Outline(
@@ -31,12 +32,13 @@ def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
 
     def timer(sizes: Sizes, tiles: int, parts: int) -> float:
         batches, m, n, k = sizes
-        steps, operands = -(-k // (depth * parts)), batches * (m + n) * k * operand
+        results = min(tiles * height * width, batches * m * n)
+        operands = min(tiles * (height + width), batches * (m + n)) * k * operand
+        steps = -(-k // (depth * parts))
         if parts == 1:
-            return product.cycles(tiles, steps, operands + batches * m * n * operand)
-        workspace = parts * batches * m * n * partial
-        blocks = batches * -(-m // SUM_TILE[0]) * -(-n // SUM_TILE[1])
-        added = adding.cycles(blocks, parts / PARTS_IN_FLIGHT, workspace)
+            return product.cycles(tiles, steps, operands + results * operand)
+        workspace = parts * results * partial
+        added = adding.cycles(-(-results // area), parts / PARTS_IN_FLIGHT, workspace)
         return product.cycles(tiles * parts, steps, operands + workspace) + added
 
     return timer
@@ -52,7 +54,7 @@ def counted_timer(tile: GemmTile, units: int) -> Timer:
             -(-tiles * parts // units),
         )
         if parts == 1:
-            return rounds * work
-        return rounds * (work / parts + _ROUND_TRIP * area) + _LAUNCH + _PART * parts
+            return rounds * work + _LAUNCH
+        return rounds * (work / parts + _ROUND_TRIP * area) + 2 * _LAUNCH + _PART * parts
 
     return timer

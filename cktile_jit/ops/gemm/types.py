@@ -12,7 +12,7 @@ from cktile_jit.pipelines import accumulator_for
 
 def longest_exact_sum(a: DType, b: DType) -> int | None:
     """How many products an int32 is sure to hold. None for floats."""
-    if is_float(a):
+    if is_float(a) or is_float(b):
         return None
     (a_low, a_high), (b_low, b_high) = integer_range(a), integer_range(b)
     return integer_range(ck.int32)[1] // (max(-a_low, a_high) * max(-b_low, b_high))

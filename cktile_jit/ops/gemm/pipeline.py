@@ -1,0 +1,76 @@
+"""The choice of a pipeline. Quantised operands are tiled as the plain ones that they resemble."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import cktile_jit as ck
+from cktile_jit.dtypes import bit_width
+from cktile_jit.ops.gemm.config import Config, Product, Split
+from cktile_jit.ops.gemm.plan import choose
+from cktile_jit.ops.gemm.problem import Sizes
+from cktile_jit.ops.gemm.quantised import Stored
+from cktile_jit.pipelines import FAMILIES, Format, for_target, way_for
+from cktile_jit.pipelines.thin import THIN_TILES, can_stream
+
+#: A step this deep suits every instruction that takes scales or fp4, and the usual groups.
+_DEPTH = 128
+#: Up to this many rows, weights are better unpacked again for each 32 than passed through LDS.
+_THIN_ROWS = 64
+
+
+def choose_product(
+    target: ck.Target, stored: Sequence[Stored], formats: tuple[Format, Format] | None,
+    has_zero: bool, sizes: Sizes, asked: Config, split_k: int | None,
+) -> tuple[Product, Split]:  # fmt: skip
+    """How the kernel multiplies, and how K is shared out."""
+    if formats is None:
+        config, split = choose(target, stored[0].source, stored[1].source, sizes, asked, split_k)
+        return Product(config), split
+    rows = asked.block[0] * 2 if asked.block else sizes.m
+    if rows <= _THIN_ROWS and not (asked.stages or asked.schedule) and can_stream(*formats):
+        config, split = _choose_thin(target, formats[1], sizes, asked, split_k)
+        return Product(config, formats, has_zero, is_thin=True), split
+    config, split = _choose_scaled(target, stored, formats, sizes, asked, split_k)
+    return Product(config, formats, has_zero), split
+
+
+def _choose_scaled(
+    target: ck.Target, stored: Sequence[Stored], formats: tuple[Format, Format], sizes: Sizes,
+    asked: Config, split_k: int | None,
+) -> tuple[Config, Split]:  # fmt: skip
+    way = way_for(target, *formats)
+    is_rescaled = way.name == "rescaled"
+    # A scale for each column of a lane's sums takes a register, and so does one for each row.
+    is_costly = way.name == "folded" or (
+        is_rescaled and formats[1].varies and formats[1].rows < _DEPTH
+    )
+    a, b = (
+        each.source._replace(
+            dtype=dtype, is_costly=is_costly or each.dtype != multiplied, has_scales=is_rescaled
+        )
+        for each, dtype, multiplied in zip(stored, way.stand_ins, way.dtypes, strict=True)
+    )
+    if asked.block:
+        asked = asked._replace(block=(*asked.block[:2], asked.block[2] // way.packing))
+    config, split = choose(target, a, b, sizes._replace(k=sizes.k // way.packing), asked, split_k)
+    m, n, k = config.block or ()
+    k *= way.packing
+    if not asked.block and a.dtype.itemsize == 1 and (way.name != "plain" or way.packing > 1):
+        k = max(k, _DEPTH)
+    return config._replace(block=(m, n, k)), split
+
+
+def _choose_thin(
+    target: ck.Target, weights: Format, sizes: Sizes, asked: Config, split_k: int | None
+) -> tuple[Config, Split]:
+    """The widest tile that gives most units a block. If none does, K is split."""
+    (batches, m, n, k), units = sizes, for_target(FAMILIES, target).compute_units
+    tiles = for_target(THIN_TILES, target)[m > 16]
+    counts = [batches * -(-m // tile.m) * -(-n // tile.n) for tile in tiles]
+    place = next((place for place, count in enumerate(counts) if 4 * count >= 3 * units), -1)
+    tile, blocks = tiles[place], max(counts[place], 1)
+    depth = tile.k_bytes * 8 // bit_width(weights.dtype)
+    config = Config(asked.block or (tile.m, tile.n, depth), asked.waves or tile.waves)
+    most = max(k // (2 * depth * tile.waves), 1)
+    return config, Split(split_k or (1 if asked.block else max(min(units // blocks, most), 1)))
