@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -25,6 +25,9 @@ _UNKNOWN = Location("<unknown>", 0)
 _DS_OR_LINE = re.compile(
     r"^\s*(?:\.loc\s+\d+\s+(\d+)|(ds_(read|load|write|store)(2|_2addr)?\w*?_[biu](\d+)\w*))", re.M
 )
+#: A line is pointed out if it uses less than the first share of the bytes that it touches, and
+#: those are more than the second share of the launch's.
+_POOR_USE, _LARGE_SHARE = 1 / 3, 0.1
 
 
 @dataclass
@@ -218,10 +221,20 @@ class Profile:
         notes = [
             f"~ {n.where.short}: {'; '.join(n.approximate)}" for n in self.lines if n.approximate
         ]
+        notes += self._scattered()
         notes += dict.fromkeys(f"{remedy.where.short}: {remedy}" for remedy in self.remedies)
         total = "~" * self.approximate + f"{self.lds_conflict_cycles:,}"
         title = f"{self.staged.name} simulated as {self.staged.target}: {total} LDS conflict cycles"
         return "\n".join([title, *rows, *notes])
+
+    def _scattered(self) -> Iterator[str]:
+        least = _LARGE_SHARE * sum(line.cache_lines for line in self.lines)
+        for line in (line for line in self.lines if line.cache_lines > least):
+            if (use := line.global_bytes / (line.cache_lines * LINE_BYTES)) < _POOR_USE:
+                yield (
+                    f"{line.where.short}: its accesses use {use:.0%} of the cache lines that they "
+                    "touch; give neighbouring lanes neighbouring addresses"
+                )
 
 
 def _line(site: Site) -> Location:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +43,8 @@ class Remedy:
     cycles_before: int
     cycles_after: int
     nbytes: int
+    #: Whether `swizzle=True` would do as well as this padding, in less memory.
+    or_swizzle: bool = False
 
     def __str__(self) -> str:
         if self.layout is None:
@@ -51,7 +53,7 @@ class Remedy:
         return (
             f"`{self.layout}` {effect} this view's conflicts (in a sample, {self.cycles_before:,} "
             f"cycles become {self.cycles_after:,}), and takes {self.nbytes:,} bytes"
-        )
+        ) + "; so does `swizzle=True`, with no padding" * self.or_swizzle
 
 
 class _Replay(NamedTuple):
@@ -93,17 +95,26 @@ def find_remedy(allocation: LdsAllocation, samples: Sequence[Sample], room: int)
     width = _run_length(places.reshape(allocation.descriptor.lengths), itemsize)
     # A load straight to LDS may need a destination without gaps.
     copied = any(sample.access.mode is Mode.COPY for sample in samples)
+    lengths, dtype = tuple(allocation.descriptor.lengths), allocation.dtype
+
+    def cycles_in(descriptor: TensorDescriptor) -> float:
+        moved = element_places(descriptor)
+        # Where longer runs appear the compiler may use wider accesses, which were not replayed.
+        if _run_length(moved, itemsize) > width:
+            return math.inf
+        return sum(replay.cycles(moved.ravel(), itemsize) for replay in replays)
+
     for family in (_swizzles, _paddings) if copied else (_paddings, _swizzles):
-        for layout, descriptor in family(tuple(allocation.descriptor.lengths), allocation.dtype):
-            nbytes, moved = descriptor.element_space_size * itemsize, element_places(descriptor)
-            # Where longer runs appear the compiler may use wider accesses, which were not replayed.
-            if nbytes > allocation.nbytes + room or _run_length(moved, itemsize) > width:
-                continue
-            after = sum(replay.cycles(moved.ravel(), itemsize) for replay in replays)
+        for layout, descriptor in family(lengths, dtype):
+            nbytes = descriptor.element_space_size * itemsize
+            after = cycles_in(descriptor) if nbytes <= allocation.nbytes + room else math.inf
             if after < best.cycles_after:
                 best = Remedy(where, layout, int(before), int(after), nbytes)
             if after == 0:
-                return best
+                # A few bytes of padding can cost a compute unit one of its blocks.
+                swizzled = make_swizzled_descriptor(lengths, dtype)
+                is_padded = nbytes > swizzled.element_space_size * itemsize
+                return replace(best, or_swizzle=is_padded and cycles_in(swizzled) == 0)
     return best
 
 

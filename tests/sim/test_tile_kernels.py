@@ -147,3 +147,39 @@ def test_empty_arrays(shape):
         transpose[1](np.zeros(shape, np.float32), y)
         transpose[2](y, np.zeros(shape, np.float32)[::-1])
     assert not y.any()
+
+
+def test_the_profile_points_out_accesses_that_waste_their_cache_lines():
+    @ck.tile_kernel
+    def copy(x, y, count):
+        for i in range(x.shape[0]):
+            value = ck.load_scalar(x, (i, ck.thread_id()))
+            ck.store_scalar(y, (i, ck.thread_id()), value)
+        if ck.thread_id() == 0:
+            ck.store_scalar(count, 0, 1)
+
+    x, y, count = np.ones((64, 64), np.float32), np.empty((64, 64), np.float32), np.zeros(1, int)
+    with ck.simulate("gfx942") as run:
+        copy[1, 64](x, y, count)
+        copy[1, 64](x.T, y, count)
+    along, across = (launch.profile for launch in run.launches)
+    assert "cache lines" not in str(along)
+    (note,) = (row for row in str(across).splitlines() if "cache lines" in row)
+    assert note.startswith(f"{across.lines[0].where.short}: its accesses use 3% of the cache lines")
+
+
+def test_a_remedy_that_pads_says_if_a_swizzle_would_do():
+    @ck.tile_kernel
+    def read_operand(x, *, swizzle):
+        mma = ck.WaveWiseMma(x.dtype, x.dtype, ck.float32, (32, 32, 64))
+        lds = ck.make_lds_view((32, 64), x.dtype, swizzle=swizzle)
+        ck.store_tile(lds, ck.full(ck.coalesced_distribution((32, 64), x.dtype, 1), 1, x.dtype))
+        window = ck.make_tile_window(ck.make_naive_tensor_view(x), (32, 64), (0, 0))
+        ck.store_tile(window, ck.load_tile(lds, mma.a))
+
+    with ck.simulate("gfx942") as run:
+        for swizzle in (False, True):
+            read_operand[1](np.empty((32, 64), np.float16), swizzle=swizzle)
+    (remedy,) = run.launches[0].profile.remedies
+    assert remedy.layout == "pad=8" and "so does `swizzle=True`" in str(remedy)
+    assert run.launches[1].lds_conflict_cycles == 0
