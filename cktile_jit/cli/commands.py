@@ -68,7 +68,7 @@ def _parser() -> ArgumentParser:
     run.add_argument("--no-report", dest="report", action="store_false", help="skip the reports")
     run.add_argument("--no-profile", dest="profile", action="store_false", help="skip the profiles")
     run.add_argument("--asm", action="store_true", help="add assembly with Python lines beside it")
-    run.add_argument("--timeline", action="store_true", help="add idle cycles by line, and waves")
+    run.add_argument("--timeline", action="store_true", help="add modelled idle cycles and waves")
     run.add_argument("--quiet", action="store_true", help="show no progress")
     as_json = run.add_mutually_exclusive_group()
     as_json.add_argument(

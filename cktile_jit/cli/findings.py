@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from cktile_jit.cli.status import FAILED, OK
 from cktile_jit.errors import TileError
-from cktile_jit.targets import Target
+from cktile_jit.targets import AMDGCN, Target
 
 if TYPE_CHECKING:
     from cktile_jit.runtime import CompiledKernel, Launch
+    from cktile_jit.timing import LaunchTiming
 
 #: The version of the JSON. Keys may be added under the same number, but none changes or goes.
 FORMAT = 1
@@ -98,10 +99,12 @@ class Findings:
 
     def _kernel_dict(self, kernel: CompiledKernel, launches: list[Launch]) -> dict[str, Any]:
         options, report = self.options, cache(_shown(launches).report)
+        timing = self._launch_timing(_shown(launches))
         return {
             "name": kernel.name,
             "target": kernel.target.name,
             "report": report().as_dict() if options.report else None,
+            "launch_timing": timing and timing.as_dict(),
             "listing": report().listing() if options.asm else None,
             "launches": [
                 {
@@ -112,6 +115,11 @@ class Findings:
             ],
         }
 
+    def _launch_timing(self, launch: Launch) -> LaunchTiming | None:
+        """A dry run's must be asked for, since it simulates a few blocks."""
+        is_wanted = self.options.timeline or (self.options.report and launch.profile)
+        return launch.timing if is_wanted and launch.kernel.target.triple == AMDGCN else None
+
     def as_text(self) -> str:
         return "".join(f"\n{section}\n" for section in self._sections())
 
@@ -121,6 +129,8 @@ class Findings:
             shown = _shown(launches)
             if options.report:
                 yield str(shown.report())
+            if whole := self._launch_timing(shown):
+                yield f"The whole launch, {whole}"
             if options.timeline and (timing := shown.report().timing):
                 yield f"{timing}\n\n{replace(timing.timeline(), heading=())}"
             if options.asm:

@@ -70,6 +70,15 @@ def test_a_clean_run_shows_report_profile_and_assembly(run, script):
     assert text.endswith("2 launches simulated as gfx1201; no fault found.\n")
 
 
+def test_the_whole_launch_is_modelled_for_amd_targets(run, script):
+    path, line = script(KERNEL + "launch()"), "The whole launch, modelled for MI300X: "
+    assert line in run(path)[1] and line in run("--dry-run", "--timeline", path)[1]
+    for options in (["--dry-run"], ["--no-report"], ["--target", "sm_90"]):
+        assert "The whole launch" not in run(*options, path)[1]
+    run("--target", "gfx942", "--json-file", output := Path(path).with_suffix(".json"), path)
+    assert json.loads(output.read_text())["kernels"][0]["launch_timing"]["blocks"] == 1
+
+
 def test_a_fault_fails_with_the_users_lines_alone(run, script):
     path = script(KERNEL + "launch(barrier=False)")
     status, text, error = run(path)
