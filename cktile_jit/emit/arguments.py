@@ -55,7 +55,7 @@ class Array(Carried):
         self.__getitem__(index)
 
     def __len__(self) -> NoReturn:
-        raise TileError("`len` must give a JIT-time value; use `array.shape[0]`")
+        raise TileError(f"a {self!r} has no length at JIT time; use `array.shape`")
 
     def __repr__(self) -> str:
         return f"{self.ndim}-D array of {self.dtype}"

@@ -25,8 +25,12 @@ _NOT_DATA = (
 def run_body(body: TileFunction, arguments: list[Any], constants: Mapping[str, Any]) -> None:
     trace, code = current_trace(), body.__wrapped__.__code__
     try:
+        staged = body.staged()
+    except TileError as error:  # The rewriter's frames would bury a refusal of syntax.
+        raise error.with_traceback(None) from error.__cause__
+    try:
         with suppress(Unreachable):  # The body never ends.
-            result = _run(body.staged(), arguments, constants)
+            result = _run(staged, arguments, constants)
             if result is not None:
                 raise TileError(
                     f"a kernel returns nothing, but this one returns {describe(result)}; "

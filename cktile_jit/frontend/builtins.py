@@ -9,6 +9,7 @@ from functools import partial, reduce
 from typing import Any
 
 from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint32, uint64
+from cktile_jit.emit.arguments import Array
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.operators import Operand, apply
 from cktile_jit.emit.promotion import is_number
@@ -155,6 +156,11 @@ def _range(*bounds: Any) -> Range:
     return Range(0, *bounds) if len(bounds) == 1 else Range(*bounds)
 
 
+def _length(sized: Any, /) -> Any:
+    """Python insists that `__len__` give an `int`, which a run-time length is not."""
+    return sized.shape[0] if isinstance(sized, Array) and sized.ndim else len(sized)
+
+
 def if_run_time(builtin: Callable[..., Any], staged: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *args, **named: (staged if is_run_time(args) else builtin)(*args, **named)
 
@@ -182,6 +188,7 @@ REPLACEMENTS: dict[int, Callable[..., Any]] = {
     id(max): _extreme(max, "maximum"),
     id(any): _quantifier(True, "bitwise_or"),
     id(all): _quantifier(False, "bitwise_and"),
+    id(len): _length,
     id(id): identity_of,
     id(isinstance): is_instance,
     id(operator.is_): identical,

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 import cktile_jit as ck
@@ -132,3 +133,32 @@ def misspelling(t, n):
 )
 def test_refusals(function, pattern):
     assert_refused(pattern, function)
+
+
+def test_refused_syntax_shows_none_of_the_rewriters_frames():
+    @ck.tile_kernel
+    def kernel():
+        for _ in range(2):
+            with open("file"):
+                pass
+
+    with pytest.raises(ck.TileError, match="cannot use") as caught:
+        kernel.compile(target="gfx942")
+    assert not [entry for entry in caught.traceback if entry.path.name == "rewrite.py"]
+
+
+def test_len_of_an_array_is_its_first_length():
+    def rows_and_axes(array):
+        return len(array), len(array.shape)
+
+    @ck.tile_kernel
+    def kernel(x, out):
+        for place, length in enumerate((len(x), *rows_and_axes(x))):
+            ck.store_scalar(out, place, length)
+
+    out = np.zeros(3, np.int32)
+    for rows in (5, 7):
+        kernel[1](np.zeros((rows, 3)), out)
+        assert out.tolist() == [rows, rows, 2]
+    with pytest.raises(ck.TileError, match=r"0-D array .* has no length"):
+        kernel[1](np.zeros(()), out)
