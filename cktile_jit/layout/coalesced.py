@@ -42,14 +42,26 @@ def coalesced_distribution(
     is_grid = isinstance(waves, tuple | list)
     count = math.prod(as_ints(waves, "waves", minimum=1)) if is_grid else as_int(waves, "waves", 1)
     lanes = resolve_wave_size(warp_size, "coalesced_distribution")
-    result = _coalesced(lengths, WIDEST_ACCESS_BYTES // as_dtype(dtype).itemsize, count, lanes)
+    widest = WIDEST_ACCESS_BYTES // as_dtype(dtype).itemsize
+    result = _coalesced(lengths, widest, count, lanes)
     if result.replicas > 1 and result.elements > _TOLERABLE_ELEMENTS:
         warn(
             f"a tile of {lengths} splits evenly over only {result.threads // result.replicas} of "
             f"{result.threads} threads, so each holds {result.elements} elements; round the tile "
-            f"up to a multiple of {result.threads} elements (a window may overhang its view)"
+            f"up to {_rounded_up(lengths, widest, result.threads)} (a window may overhang its view)"
         )
     return result
+
+
+def _rounded_up(lengths: tuple[int, ...], widest: int, threads: int) -> tuple[int, ...]:
+    """The smallest tile, grown in its last two dimensions, with whole vectors for all threads."""
+    *outer, columns = lengths
+    choices = [(*outer[:-1], outer[-1] + n) for n in range(threads)] if outer else [()]
+    tiles = []
+    for rows in choices:
+        step = widest * threads // math.gcd(math.prod(rows), threads)
+        tiles.append((*rows, columns + -columns % step))
+    return min(tiles, key=math.prod)
 
 
 @lru_cache(maxsize=1024)

@@ -35,5 +35,8 @@ def note_crowding(kernel: ir.Function, findings: Findings) -> None:
         changes.subtract({last: sizes[value]})
     if max(accumulate(changes[place] for place in sorted(changes)), default=0) > _REGISTERS:
         kernel.attributes.put(CROWDED, "true")
-        reason = f"what is loaded fills over {_REGISTERS} registers, so they are assigned crudely"
+        reason = (
+            f"loaded data needs over {_REGISTERS} registers at once, so LLVM's simpler allocator "
+            "was used; load smaller tiles, or spread them over more waves"
+        )
         findings.fallbacks.append(Fallback(reason, ()))

@@ -152,7 +152,10 @@ class LoopTiming:
         return [name for name, source in sources.items() if source.basis is Basis.GUESSED]
 
     def timeline(self, simds: Iterable[int] = (0,), passes: float = 1) -> Picture:
-        """What each wave of these SIMDs does, over so many passes."""
+        """What each wave of these SIMDs does, over so many passes.
+
+        A wave's row is blank while it waits for its turn, or for longer than the model ran.
+        """
         unit, count = self._pace.unit, self._model.machine.simds
         numbers = [as_int(simd, "a SIMD's number", 0) for simd in simds]
         if not numbers or max(numbers) >= count or not passes > 0:

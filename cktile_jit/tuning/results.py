@@ -34,7 +34,7 @@ class Trial:
         registers = f"{self.vgprs} VGPRs, " * (self.vgprs is not None)
         return (
             f"{score:>12}  {describe_config(self.config)}  ({registers}{self.lds_bytes:,} bytes "
-            f"of LDS, {self.waves_per_simd:g} waves per SIMD)"
+            f"of LDS, {self.waves_per_simd:g} wave{'s' * (self.waves_per_simd != 1)} per SIMD)"
         )
 
 

@@ -48,3 +48,14 @@ def test_the_wave_size_is_the_kernels():
 def test_a_large_tile_that_idles_lanes_earns_a_warning():
     with pytest.warns(TileWarning, match="only 8 of 256 threads, so each holds 125"):
         coalesced_distribution((1000,), np.float32, 4, 64)
+
+
+@pytest.mark.parametrize(
+    "lengths, rounded", [((1000,), (1024,)), ((20, 264), (24, 384)), ((3, 34, 66), (3, 40, 128))]
+)
+def test_the_warning_names_a_tile_that_keeps_every_lane_wide(lengths, rounded):
+    with pytest.warns(TileWarning) as caught:
+        coalesced_distribution(lengths, np.float32, 4, 64)
+    assert f"round the tile up to {rounded}" in str(caught[0].message)
+    spread = coalesced_distribution(rounded, np.float32, 4, 64)
+    assert spread.replicas == 1 and spread.run_length(len(lengths) - 1) == 4

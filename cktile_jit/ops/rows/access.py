@@ -120,8 +120,8 @@ class Rows:
             for at in range(0, a.lengths[1], step)
         )
         sums = first[0] * first[1]
-        for pair in others:
-            sums = ck.fma(*pair, sums)
+        for left, right in others:
+            sums = ck.fma(left, right, sums)
         return self.fold(sums, ck.add)
 
     def across_lanes(self, op: Any, *values: Any) -> Sequence[Any]:
