@@ -34,8 +34,15 @@ def test_torch_lesson(capsys):
     assert "matches torch" in capsys.readouterr().out
 
 
+def test_stencil_lesson(capsys):
+    run_file(TUTORIAL / "10_stencil.py")
+    text = capsys.readouterr().out
+    slow, fast = (int(n.replace(",", "")) for n in re.findall(r"MI300X: ([\d,]+) cycles", text))
+    assert "use 3% of the cache lines" in text and slow > 20 * fast
+
+
 def test_no_lesson_is_left_out():
-    assert {path.stem for path in TUTORIAL.glob("*.py")} == {*SHOWN, "08_torch"}
+    assert {path.stem for path in TUTORIAL.glob("*.py")} == {*SHOWN, "08_torch", "10_stencil"}
 
 
 def test_notebook(monkeypatch):
