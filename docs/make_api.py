@@ -59,6 +59,7 @@ INTRODUCED_BY = {"Elementwise functions": "tile.maths", "Scheduling hints": "til
 
 #: What `ck` gives but does not name, by section.
 UNNAMED = {
+    "Targets and errors": "targets.ComputeUnit",
     "Descriptors": "layout.banks.bank_rule layout.banks.BankRule layout.banks.conflict_cycles",
     "Simulating": "runtime.simulation.Launch sim.profile.LineProfile",
     "Inspecting": "backends.toolchain.Resources timing.occupancy.Occupancy report.mix.Mix",
@@ -86,10 +87,10 @@ INTRINSICS = {
 }
 
 #: Classes that only the library makes, whose parameters are not public.
-RESULTS = """BankRule Card CompiledKernel CooperativeLoad DistributedTensor GroupTile Hazard
-    IdleLine Kernel Launch LaunchTiming LdsCopy LineProfile LoadStoreTraits LoopTiming Machine Mix
-    Occupancy Picture Profile Report Resources Scalar Target TensorDescriptor TensorView TileWindow
-    Timing Trial TunedKernel Tuning"""
+RESULTS = """BankRule Card CompiledKernel ComputeUnit CooperativeLoad DistributedTensor
+    GroupTile Hazard IdleLine Kernel Launch LaunchTiming LdsCopy LineProfile LoadStoreTraits
+    LoopTiming Machine Mix Occupancy Picture Profile Report Resources Scalar Target TensorDescriptor
+    TensorView TileWindow Timing Trial TunedKernel Tuning"""
 
 #: Members that only the compiler uses.
 INTERNAL = """address anchors asm_with_sites bind buffer_flags but cache_policies carried
