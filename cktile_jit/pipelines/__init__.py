@@ -1,6 +1,13 @@
 """The main loops of the ready kernels, and the parts that they are made of."""
 
 from cktile_jit.pipelines.attention import AttentionPipeline, copied_width
+from cktile_jit.pipelines.attention_backward import NOTES, AttentionBackwardPipeline
+from cktile_jit.pipelines.attention_backward_tables import (
+    BackwardTile,
+    attention_backward_tiles,
+    one_pass_backward_tile,
+)
+from cktile_jit.pipelines.attention_one_pass import OnePassBackwardPipeline
 from cktile_jit.pipelines.attention_tables import (
     FEW_QUERIES,
     HEAD_STEP,
@@ -24,7 +31,7 @@ from cktile_jit.pipelines.routes import (
 )
 from cktile_jit.pipelines.scaled import ScaledPipeline, way_for
 from cktile_jit.pipelines.scales import Format
-from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights
+from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights, singly
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
 from cktile_jit.pipelines.streams import (
     Stream,
@@ -51,15 +58,19 @@ __all__ = [
     "FEW_QUERIES",
     "HEAD_STEP",
     "MAX_HEAD",
+    "NOTES",
     "OPERAND_TYPES",
     "PLAIN_TILES",
     "VECTOR_BYTES",
+    "AttentionBackwardPipeline",
     "AttentionPipeline",
     "AttentionTile",
+    "BackwardTile",
     "Format",
     "GemmPipeline",
     "GemmTile",
     "GroupTile",
+    "OnePassBackwardPipeline",
     "OnlineSoftmax",
     "PingPong",
     "PlainProduct",
@@ -72,6 +83,7 @@ __all__ = [
     "Walk",
     "accumulator_for",
     "asks_for",
+    "attention_backward_tiles",
     "attention_outline",
     "attention_tiles",
     "block_by_chiplet",
@@ -92,12 +104,14 @@ __all__ = [
     "lies_along_k",
     "most_row_tiles",
     "nearest_tile",
+    "one_pass_backward_tile",
     "panelled_route",
     "place_group_tile",
     "place_tile",
     "rounded_weights",
     "route_by_runs",
     "share_lds",
+    "singly",
     "store_shuffled",
     "straight_route",
     "unravel",

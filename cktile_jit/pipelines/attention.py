@@ -108,6 +108,7 @@ class AttentionPipeline:
         *,
         prepare_q: Callable[[Any], Any] | None = None,
         adjust: Callable[[Any, Any], Any] | None = None,
+        drop: Callable[[Any, Any], Any] | None = None,
     ) -> tuple[ck.DistributedTensor, OnlineSoftmax]:
         """The weighted sums of the values, and the softmax whose `normalise` makes means of them.
 
@@ -115,6 +116,7 @@ class AttentionPipeline:
         on K and V for a step below `steps`: first for the Python number 0, and then for run-time
         steps, which may repeat. `adjust(scores, step)` may mask or change a step's scores. It must
         set those of keys outside the view to -inf. `prepare_q` changes Q, element by element.
+        `drop(weights, step)` changes the weights after they have joined their row's total.
         """
         tile, asked = self.tile, steps
         check_steps(self, steps)
@@ -146,6 +148,10 @@ class AttentionPipeline:
             # The softmax goes by the order of a lane's elements.
             return ck.convert_tile(result.astype(ck.float32), self.scores, at_most="lanes")
 
+        def dropped(weights: Any, step: Any) -> Any:
+            result = drop(weights, step) if drop else weights
+            return checked_result("drop", weights, result, weights.lengths)
+
         stages = 2 if tile.direct else 1
         streams = [
             Stream(route, self.dtype, stages, direct=tile.direct) for route in self._routes()
@@ -160,6 +166,7 @@ class AttentionPipeline:
             values=streams[1],
             windows=keys_and_values,
             adjust=adjusted,
+            drop=dropped,
             softmax=OnlineSoftmax(self.qk, rate, tile.lift, is_empty=steps <= 0),
             steps=steps,
         )

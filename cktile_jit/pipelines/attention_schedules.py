@@ -31,6 +31,7 @@ class Loop:
     #: For a step, on K as (key, column) and on V as (column, key).
     windows: Callable[[Any], Sequence[ck.TileWindow]]
     adjust: Callable[[Any, Any], Any]
+    drop: Callable[[Any, Any], Any]
     softmax: OnlineSoftmax
     steps: Any
 
@@ -92,16 +93,17 @@ def lockstep(loop: Loop) -> Any:
         if not tile.direct:
             ck.block_sync_lds()
 
-        scores = _last(loop.score(queries, _ahead(loop.read_keys(step), tile)))
+        scores = _last(loop.score(queries, ahead(loop.read_keys(step), tile.reads_ahead)))
         weights, sums = loop.softmax.weigh(loop.adjust(scores, step), sums)
-        sums = _last(loop.add_up(sums, weights, _ahead(loop.read_values(step), tile)))
+        weights = loop.drop(weights, step)
+        sums = _last(loop.add_up(sums, weights, ahead(loop.read_values(step), tile.reads_ahead)))
     ck.release_lds(*own_lds, *(stream.lds for stream in streams))
     return sums
 
 
-def _ahead(reads: Iterator[Any], tile: AttentionTile) -> Iterator[Any]:
+def ahead(reads: Iterator[Any], is_early: bool) -> Iterator[Any]:
     """Operands from LDS, each of which may be read while the one before it is multiplied."""
-    if not tile.reads_ahead:
+    if not is_early:
         yield from reads
         return
     operand = next(reads)
@@ -166,12 +168,12 @@ def ping_pong(loop: Loop) -> Any:
         scores = weave(loop.score(queries, operands), softmax.finish(), pieces / (qk_count - 1))
         turns.to_memory()
 
-        scores = loop.adjust(scores, step)
+        scores, weights = loop.adjust(scores, step), loop.drop(softmax.weights, step - 1)
         operands = list(loop.read_values(step - 1))
         refill(keys, step)
         wait(2)
         turns.to_products()
-        products = loop.add_up(sums, softmax.weights, operands)
+        products = loop.add_up(sums, weights, operands)
         sums = weave(products, softmax.begin(scores), pieces / (pv_count - 1))
         turns.to_memory()
 
@@ -184,7 +186,7 @@ def ping_pong(loop: Loop) -> Any:
     wait(1)
     ck.block_sync_lds()
     list(softmax.finish())
-    sums = _last(loop.add_up(sums, softmax.weights, loop.read_values(last)))
+    sums = _last(loop.add_up(sums, loop.drop(softmax.weights, last), loop.read_values(last)))
     ck.release_lds(*own_lds, keys.lds, values.lds)
     return sums
 

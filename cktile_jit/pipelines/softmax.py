@@ -53,9 +53,9 @@ class OnlineSoftmax:
         """The scores' weights, and the earlier weighted `sums` on the same scale as them."""
         if ck.unlikely(ck.wave_any(self._is_outgrown(scores))):
             sums = self.follow(scores, sums)
-        weights = ck.fast_exp2(ck.fma(_singly(scores), self.slope[:, None], self.offset[:, None]))
+        weights = ck.fast_exp2(ck.fma(singly(scores), self.slope[:, None], self.offset[:, None]))
         for start in ck.static_range(0, weights.lengths[1], self.width):
-            self.total = _singly(self.total) + weights[:, start : start + self.width]
+            self.total = singly(self.total) + weights[:, start : start + self.width]
         return weights, sums
 
     def _is_outgrown(self, scores: Any) -> Any:
@@ -116,7 +116,7 @@ def _rows(tile: Any) -> list[int]:
     return tile.distribution.element_offsets[:, 0].tolist()
 
 
-def _singly(tile: Any) -> Any:
+def singly(tile: Any) -> Any:
     """The same tile, on which arithmetic takes one element at a time.
 
     CDNA's packed float32 instructions cannot run beside a matrix instruction.
