@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from cktile_jit.emit.values import Scalar
 from cktile_jit.errors import TileError
 
 
@@ -25,3 +26,8 @@ def read_flag(op: str, name: str, value: Any) -> bool:
         return bool(value)
     shown = f"an array of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
     raise TileError(f"argument `{name}` of {op} is {shown}; pass True or False")
+
+
+def is_given(array: Any) -> bool:
+    """In a kernel. A number stands in for an array that a call leaves out."""
+    return not isinstance(array, Scalar)

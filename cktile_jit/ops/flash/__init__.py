@@ -1,4 +1,8 @@
-"""`attention`. Read from the outside in: call, configs, kernel, and then its pieces."""
+"""Attention. Read from the outside in.
+
+Without options: call, tiles, kernel, parts. With them, and backward: passes, rules, then forward or
+backward, and what those share: sequences, scoring, dropout, programs, statistics.
+"""
 
 from cktile_jit.ops.flash.call import attention
 

@@ -62,7 +62,7 @@ def attention(
 def _attention(q: Any, k: Any, v: Any, out: Any, causal: Any, scale: Any) -> Job:
     given = {"q": q, "k": k, "v": v}
     arrays = {name: checks.read("attention", name, x, _DTYPES) for name, x in given.items()}
-    shape = _result_shape(*(array.shape for array in arrays.values()))
+    shape = result_shape(*(array.shape for array in arrays.values()))
     dtype, k_dtype, v_dtype = (array.dtype for array in arrays.values())
     if not dtype == k_dtype == v_dtype:
         raise ck.TileError(
@@ -85,7 +85,7 @@ def _schedule(
     scale: float | None,
     can_allocate: bool = True,
 ) -> Schedule:
-    shape, (sign, rate) = _result_shape(q, k, v), _sign_and_rate(scale, q[3])
+    shape, (sign, rate) = result_shape(q, k, v), _sign_and_rate(scale, q[3])
     config, variant, blocks, count = choose(target, dtype, q, v, causal, sign)
     if variant.split and not can_allocate:
         variant = variant._replace(split=False)
@@ -123,7 +123,7 @@ def choose(
     if seq_k <= config.keys and config.schedule != "lockstep":  # One step has nothing to overlap.
         config = config._replace(schedule="lockstep")
     blocks = batch * q_heads // stack * -(-rows // (config.waves * config.queries))
-    parts = _parts(target, blocks, seq_k, config.keys) if is_few else 1
+    parts = parts_for(target, blocks, seq_k, config.keys) if is_few else 1
     variant = Variant(
         heads=heads,
         narrow=narrow,
@@ -148,7 +148,7 @@ def _for_heads(
     target: ck.Target, dtype: DType, qk_dim: int, v_dim: int
 ) -> tuple[tuple[int, int], bool, list[AttentionTile]]:
     """The heads' sizes in the kernel, whether the arrays are narrower, and the tiles that fit."""
-    heads = _rounded_up(qk_dim), _rounded_up(v_dim)
+    heads = rounded_up(qk_dim), rounded_up(v_dim)
     fitting = attention_tiles(target, dtype, max(heads))
     return heads, (qk_dim, v_dim) != tuple(map(copied_width, heads)), fitting
 
@@ -166,11 +166,11 @@ def _sign_and_rate(given: float | None, dim: int) -> tuple[int, np.float32]:
     return sign, np.float32(abs(scale) * math.log2(math.e) if sign else 1)
 
 
-def _rounded_up(dim: int) -> int:
+def rounded_up(dim: int) -> int:
     return max(math.ceil(dim / HEAD_STEP), 1) * HEAD_STEP
 
 
-def _parts(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
+def parts_for(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     """Enough to occupy every compute unit, if each still has many keys. None is empty."""
     if seq_k < _SPLIT_FROM:
         return 1
@@ -180,7 +180,7 @@ def _parts(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     return math.ceil(steps / math.ceil(steps / most))
 
 
-def _result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
+def result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
     def shapes() -> str:
         return f"q is {q}, k is {k} and v is {v}"
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 import cktile_jit as ck
+from cktile_jit.ops.flash.statistics import inverse
 from cktile_jit.pipelines import HEAD_STEP
 
 MAX_PARTS = 64
@@ -28,7 +29,14 @@ def own_part(parts: Any) -> ck.TensorView:
 
 @ck.tile_kernel
 def merge_kernel(parts: Any, out: Any, rate: Any) -> None:
-    """A wave brings some columns of one query's parts to the greatest top's scale, and adds."""
+    merged(parts, out, rate)
+
+
+def merged(parts: Any, out: Any, rate: Any) -> tuple[tuple[Any, ...], Any, Any]:
+    """A wave brings some columns of one query's parts to the greatest top's scale, and adds.
+
+    Gives the query's index, that top, and the total.
+    """
     rest, query = divmod(ck.block_id(), out.shape[2])
     row = (*divmod(rest, out.shape[1]), query)
     view, top_column = ck.make_naive_tensor_view(parts)[row], parts.shape[4] - EXTRA_COLUMNS
@@ -41,7 +49,9 @@ def merge_kernel(parts: Any, out: Any, rate: Any) -> None:
 
     sums = ck.load_tile(ck.make_tile_window(view, lanes.lengths, (0, first)), lanes)
     top, total = column(top_column, np.finfo(np.float32).min), column(top_column + 1, 0)
-    decay = ck.fast_exp2((top - ck.block_tile_reduce(top, ck.fmax, axis=0)[None, :]) * rate)
+    greatest = ck.block_tile_reduce(top, ck.fmax, axis=0)
+    decay = ck.fast_exp2((top - greatest[None, :]) * rate)
     sums, total = (ck.block_tile_reduce(x * decay, ck.add, axis=0) for x in (sums, total))
     window = ck.make_tile_window(ck.make_naive_tensor_view(out)[row], (HEAD_STEP,), (first,))
-    ck.store_tile(window, (sums / total).astype(out.dtype))
+    ck.store_tile(window, (sums * inverse(total)).astype(out.dtype))
+    return row, greatest.item(), total.item()
