@@ -25,9 +25,7 @@ _IN_FLOAT32 = tuple(
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
     """`input @ weight.T + bias`."""
     _check_floats("linear", {"input": input, "weight": weight}, {"bias": bias})
-    if _is_autocasting(input):
-        dtype = torch.get_autocast_dtype(input.device.type)
-        input, weight, bias = (_autocast(x, dtype) for x in (input, weight, bias))
+    input, weight, bias = autocast(input, weight, bias)
     if weight.ndim not in (1, 2) or input.shape[-1:] != weight.shape[-1:]:
         raise TileError(
             f"linear got an input of {tuple(input.shape)} and a weight of {tuple(weight.shape)}; "
@@ -160,9 +158,17 @@ def _check_classes(
         )
 
 
+def autocast(*tensors: Any) -> tuple[Any, ...]:
+    """As the operands of a product."""
+    if not _is_autocasting(tensors[0]):
+        return tensors
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
+    return tuple(_autocast(x, dtype) for x in tensors)
+
+
 def _is_autocasting(x: Any) -> bool:
     return not x.is_meta and torch.is_autocast_enabled(x.device.type)
 
 
 def _autocast(x: Any, dtype: Any) -> Any:
-    return x if x is None or x.dtype == torch.float64 else x.to(dtype)
+    return x.to(dtype) if x is not None and x.dtype in _FLOATS[:-1] else x

@@ -17,7 +17,6 @@ from cktile_jit.torch.products import product_shape
 
 #: The result's shape from the first arguments. A kernel with no entry is compiled for each size.
 _SHAPES: dict[str, Callable[..., Sequence[int]]] = {
-    "attention": lambda q, k, v, *_: (*q.shape[:3], v.shape[3]),
     "matmul": lambda a, b, *_: product_shape(a, b),
     "grouped_matmul": lambda a, b, *_: (a.shape[0], b.shape[-1]),
 }

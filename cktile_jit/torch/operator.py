@@ -16,6 +16,8 @@ class Definition:
 
     name: str
     schema: str
+    #: The arguments that it writes. With any, it has no gradient, and takes detached tensors.
+    mutates: tuple[str, ...] = ()
     #: Launches the kernels.
     run: Callable[..., Any]
     #: Gives results of the right shapes and types, and reads no element.
@@ -40,10 +42,14 @@ class Operator:
     def __init__(self, name: str, definition: type[Definition]) -> None:
         definition.name, self._run = name, definition.run
         self.registered = torch.library.custom_op(
-            f"cktile_jit::{name}", definition.run, mutates_args=(), schema=definition.schema
+            f"cktile_jit::{name}",
+            definition.run,
+            mutates_args=definition.mutates,
+            schema=definition.schema,
         )
         self.registered.register_fake(definition.fake)
-        self.registered.register_autograd(definition.backward, setup_context=definition.save)
+        if not definition.mutates:
+            self.registered.register_autograd(definition.backward, setup_context=definition.save)
 
         def forward(ctx: Any, *args: Any) -> Any:
             output = definition.run(*args)

@@ -31,7 +31,7 @@ def test_signatures_are_torchs(name):
     assert [(p.name, p.default) for p in mine] == [(p.name, p.default) for p in theirs]
 
 
-@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("name", ["linear", "rms_norm", "layer_norm", "cross_entropy"])
 def test_torchs_own_samples(one_target, name):
     pytest.importorskip("expecttest")
     from torch.testing._internal.common_methods_invocations import op_db

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 import cktile_jit as ck
-from cktile_jit.torch.kernels.rows import Rows, Split, is_given, split_for, sums_dtype, within_lane
+from cktile_jit.ops.scalars import is_given
+from cktile_jit.torch.kernels.rows import Rows, Split, split_for, sums_dtype, within_lane
 from cktile_jit.torch.kernels.sums import sum_rows
 
 #: The most rows whose losses one block adds up by itself.

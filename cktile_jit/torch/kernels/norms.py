@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import cktile_jit as ck
+from cktile_jit.ops.scalars import is_given
 from cktile_jit.torch.kernels.rows import (
     Rows,
     Split,
     as_matrix,
-    is_given,
     split_for,
     sums_dtype,
     within_lane,

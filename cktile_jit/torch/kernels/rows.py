@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 import cktile_jit as ck
+from cktile_jit.ops.scalars import is_given
 
 _THREADS, _MOST_LANES, _LEAST_WIDTH = 256, 512, 64
 #: The elements of each matrix in a lane. A backward pass holds five such tiles.
@@ -49,11 +50,6 @@ def as_matrix(x: Any) -> Any:
 def sums_dtype(x: Any) -> Any:
     """On the host, the type that a kernel computes in."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
-def is_given(array: Any) -> bool:
-    """In a kernel. A number stands in for an array that a call leaves out."""
-    return not isinstance(array, ck.Scalar)
 
 
 class Rows:
