@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 
 class Hazard(NamedTuple):
-    """An instruction that may go wrong on a card, though the simulator is content."""
+    """An instruction that may go wrong on a card, even though the kernel passes the simulator."""
 
     rule: str
     """The rule's name, such as `"barrier-wait"`."""

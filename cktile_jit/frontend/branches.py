@@ -45,7 +45,7 @@ def branch(condition: Any, then: Block | None, otherwise: Block | None = None) -
 
 
 def unlikely(condition: Any) -> Any:
-    """As the whole test of an `if`: its body is laid out of the way, and the usual path runs on."""
+    """Mark a rare branch, as in `if ck.unlikely(x):`. Its code is laid out of the usual path."""
     condition = truth(condition)
     if isinstance(condition, Scalar):
         current_trace().unlikely.add(condition.ir)

@@ -36,7 +36,12 @@ _KERNELS: dict[str, tuple[ck.Kernel, type[Normaliser]]] = {
 
 
 def softmax(x: Any, *, out: Any = None) -> Any:
-    """`exp(x) / sum(exp(x))` along the last axis. `out` may be `x`."""
+    """`exp(x) / sum(exp(x))` along the last axis. `out` may be `x`.
+
+    Example:
+
+        assert np.allclose(ck.ops.softmax(np.float32([[0, 0, -np.inf]])), [[0.5, 0.5, 0]])
+    """
     return _softmax(x, out)
 
 

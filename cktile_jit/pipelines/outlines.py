@@ -19,7 +19,7 @@ _SOFTMAX_INSTRUCTIONS = 6
 
 
 def gemm_outline(pipeline: GemmPipeline) -> Outline:
-    """Of a kernel that runs `pipeline` and stores its sums, on an AMD target. A pass is a step."""
+    """The `timing.Outline` of a kernel that runs this `GemmPipeline`, on an AMD target."""
     (m, n, k), target, product = pipeline.block, pipeline.target, pipeline.product
     widened = instructions_for(target, pipeline.a_dtype, pipeline.b_dtype).widened
     stage_bytes = (m + n) * k * (widened or pipeline.a_dtype).itemsize
@@ -40,7 +40,7 @@ def gemm_outline(pipeline: GemmPipeline) -> Outline:
 
 
 def attention_outline(pipeline: AttentionPipeline) -> Outline:
-    """Likewise for attention. A pass is one step of keys."""
+    """The `timing.Outline` of a kernel that runs this `AttentionPipeline`. A pass is a step."""
     tile, target, width = pipeline.tile, pipeline.target, sum(pipeline.heads)
     threads = tile.waves * target.wave_size
     rows, machine = tile.waves * tile.queries, machine_of(target)

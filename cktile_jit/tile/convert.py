@@ -45,6 +45,19 @@ def convert_tile(
     - "free", if each lane already holds its elements.
     - "lanes", if each wave does, and the lanes' digits are powers of two.
     - "lds" otherwise. That takes two barriers, and several rounds if the tile does not fit.
+
+    Example:
+
+        @ck.tile_kernel
+        def symmetrise(x):
+            spread = ck.coalesced_distribution((32, 32), x.dtype, waves=2)
+            window = ck.make_tile_window(ck.make_naive_tensor_view(x), (32, 32), (0, 0), spread)
+            tile = ck.load_tile(window)
+            ck.store_tile(window, tile + ck.convert_tile(tile.T, spread))
+
+        x = np.tri(32, dtype=np.float32)
+        symmetrise[1](x)
+        assert np.array_equal(x, 1 + np.eye(32))
     """
     tile, wanted = as_tile(tile, "what is converted"), claim(distribution)
     if at_most not in _ROUTES:

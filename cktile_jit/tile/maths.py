@@ -214,7 +214,7 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def cast(value: Any, dtype: Any, *, saturate: bool = False) -> Any:
-    """`value.astype(dtype)`, for a Python number too: `cast(0, float32)` is no longer weak."""
+    """`value.astype(dtype)`, for a Python number too, which then has that type of its own."""
     value = value if isinstance(value, Operand) else as_scalar(value)
     return value.astype(as_dtype(dtype), saturate=saturate)
 

@@ -54,7 +54,10 @@ def sched_pin(*values: Any) -> None:
 
 
 def sched_idle(turns: int) -> None:
-    """Issue nothing for 1 to 8 turns. Beside a matrix instruction, such wait states are free."""
+    """Issue nothing for 1 to 8 turns.
+
+    A later instruction may need such wait states. Beside a matrix instruction they cost nothing.
+    """
     call(schedule.nop(as_int(turns, "turns")))
 
 

@@ -37,7 +37,7 @@ def sweep_tile(tile: DistributedTensor, function: Callable[..., Any]) -> Any:
 
 
 def tile_indices(distribution: Any) -> tuple[DistributedTensor, ...]:
-    """For each dimension, the tile of its elements' coordinates: weak, like Python's ints."""
+    """For each dimension, a tile of its elements' coordinates. They behave as Python's integers."""
     distribution = claim(distribution)
     by_dimension = zip(*_element_indices(distribution), strict=True)
     return tuple(tile_of(distribution, indices, float32) for indices in by_dimension)

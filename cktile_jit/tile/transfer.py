@@ -255,6 +255,7 @@ class LoadStoreTraits:
 
     #: Elements in each access.
     vector_width: int
+    #: How many accesses each lane makes.
     access_count: int
     #: Why the accesses are not wider.
     limit: str
@@ -263,7 +264,7 @@ class LoadStoreTraits:
 
 
 def load_store_traits(window: Any, distribution: Any = None) -> LoadStoreTraits:
-    """The accesses that `load_tile` and `store_tile` make. It is a JIT-time value."""
+    """How wide the accesses of `load_tile` and `store_tile` would be, and why: a JIT-time value."""
     window = as_window(window)
     planner = Planner(window, distribution_for(window, distribution))
     edge, plan = planner.widest(allow_ragged=False), planner.widest()

@@ -25,15 +25,15 @@ class LaunchTiming:
 
     card: str
     cycles: float
-    #: Of the compute unit that gets most blocks, each with its prologue, passes and epilogue.
+    #: The time of the compute unit that gets most blocks, with their prologues and epilogues.
     compute_cycles: float
-    #: The arrays' bytes at the card's bandwidth, and more if they exceed its cache. The two
-    #: overlap.
+    #: The time to move the arrays at the card's bandwidth, and more if they exceed its cache. It
+    #: overlaps `compute_cycles`.
     memory_cycles: float
     blocks: int
-    #: The mean unit's blocks, over the busiest one's.
+    #: How evenly the grid fills the card: a compute unit's mean number of blocks, over its most.
     fill: float
-    #: Of the hot loop, by the mean block.
+    #: How many passes of the hot loop a block makes, on average.
     passes: float
 
     def as_dict(self) -> dict[str, Any]:

@@ -25,6 +25,9 @@ class Outline:
 
     In each pass of its loop it keeps a SIMD busy for `arithmetic` cycles, loads `loaded` bytes, and
     moves `through_lds` bytes to and from LDS. If it `overlaps` these, it needs no second block to.
+
+    It estimates a launch's cycles by a formula, with no compile. The ready kernels pick their AMD
+    tiles by it.
     """
 
     def __init__(

@@ -97,6 +97,20 @@ def autotune(
     their staged code, so an edit to the kernel starts a new search. A new process stages every
     configuration to find it, and compiles only the winner. The grid function is not in the hash:
     after changing what it gives, search with `remember=False` or clear the cache.
+
+    Example:
+
+        @ck.autotune({"size": [256, 1024]}, key=lambda named: len(named["x"]).bit_length())
+        @ck.tile_kernel
+        def double(x, *, size):
+            view = ck.make_naive_tensor_view(x)
+            window = ck.make_tile_window(view, (size,), (ck.block_id() * size,))
+            tile = ck.load_tile(window, ck.coalesced_distribution((size,), x.dtype, waves=1))
+            ck.store_tile(window, 2 * tile)
+
+        x = np.ones(5000, np.float32)
+        double[lambda named: ck.ceil_div(len(x), named["size"])](x)
+        assert (x == 2).all()
     """
     if executor is not None and not isinstance(executor, Executor):
         raise TileError(

@@ -17,7 +17,7 @@ class Trial:
     """One configuration: dropped, timed on a GPU, or else modelled."""
 
     config: Config
-    #: Why it is out of the running.
+    #: Why it was dropped, or None.
     dropped: str | None = None
     #: The median.
     seconds: float | None = None

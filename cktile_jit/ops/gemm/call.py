@@ -63,6 +63,12 @@ def matmul(
 
     `block` (m, n, k), `waves`, `stages` and `schedule` are `GemmPipeline`'s, and `split_k` is how
     many blocks share a tile's K.
+
+    Example:
+
+        a, b = np.ones((3, 40), np.float16), np.ones((40, 5), np.float16)
+        y = ck.ops.matmul(a, b, epilogue=lambda sums, factor: sums * factor, epilogue_args=(0.5,))
+        assert (y == 20).all()
     """
     bias = np.asarray(bias) if isinstance(bias, np.generic) else bias
     has_none = type(epilogue_args) is tuple and not epilogue_args
