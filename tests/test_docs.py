@@ -119,6 +119,11 @@ def test_the_reference_has_every_public_name_with_its_parameters():
             assert listed == set(inspect.signature(thing).parameters), name
 
 
+def test_every_entry_of_the_reference_has_a_description():
+    bare = re.findall(r"(?m)^### (.*)\n\n```py\n[^`]*```\n(?!\n[^#-])", REFERENCE)
+    assert bare == []
+
+
 def test_the_site_has_every_page():
     listed = re.findall(r"[\w-]+\.md", (ROOT / "mkdocs.yml").read_text())
     assert sorted(listed) == sorted(page.name for page in DOCS.glob("*.md"))

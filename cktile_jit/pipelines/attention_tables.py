@@ -12,9 +12,11 @@ from cktile_jit.layout.arguments import as_int
 from cktile_jit.pipelines.tables import for_target
 
 TYPES = DTypes("float16", "bfloat16", "float32")
+#: The largest head size.
 MAX_HEAD = 256
 #: Head sizes are rounded up to a multiple of this. The columns beyond them load as zeros.
 HEAD_STEP = 32
+#: Up to this many queries, as in decoding, take tiles of their own.
 FEW_QUERIES = 64
 
 

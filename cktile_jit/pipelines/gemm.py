@@ -35,6 +35,7 @@ from cktile_jit.targets import SIMDS, current_target
 Prepare: TypeAlias = Callable[..., Any] | None
 
 _BYTES = ck.int8, ck.uint8
+#: The types that a `GemmPipeline` multiplies.
 OPERAND_TYPES = DTypes("float16", "bfloat16", "float32", "float64", *FP8.names, "int8", "uint8")
 
 

@@ -94,6 +94,7 @@ _HOPPER = (
     GemmTile(16, 32, 512, 4, 4, room=Room.LITTLE),
 )
 
+#: Each GPU family's default tiles for a GEMM. Look a target up with `for_target`.
 FAMILIES = {
     "cdna2": Family(_CDNA, (32, 32), 104),
     "cdna3": Family(_CDNA, (16, 16), 304, chiplets=8),

@@ -30,8 +30,8 @@ def block_sync_lds() -> None:
 
     A barrier counts arrivals. A wave's nth barrier meets every other wave's nth, wherever in the
     code that is, and every wave must pass the same number. So a whole wave may not return early if
-    the others go on to a barrier. Some of a wave's lanes may. If the barrier is in a loop, lanes
-    may leave that loop early only by a bare `return`.
+    the others go on to a barrier, though some of its lanes may. If the barrier is in a loop, those
+    lanes must leave by `if condition: return`, with no other statement in that branch.
 
     A wave's own lanes need no barrier to pass data through LDS or through one array: an access sees
     those that the wave made before it. There are two exceptions, which the simulator reports as

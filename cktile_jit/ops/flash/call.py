@@ -54,6 +54,12 @@ def attention(
 
     `scale` defaults to `dim ** -0.5`. With `causal`, query i sees keys 0 to i. `k` and `v` may have
     fewer heads than `q`, each serving a run of its heads. `out` may be `q`.
+
+    Example:
+
+        q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 50, 64)).astype(np.float16)
+        out = ck.ops.attention(q, k, v, causal=True)
+        assert np.array_equal(out[:, :, 0], v[:, :, 0])  # The first query sees only the first key.
     """
     return _attention(q, k, v, out, causal, scale)
 
