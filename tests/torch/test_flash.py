@@ -9,6 +9,7 @@ import torch
 
 import cktile_jit as ck
 import cktile_jit.torch as ours
+from benchmarks.dropins import peak_bytes
 from tests.support.attention import flash, inputs
 from tests.support.gradients import assert_same, compiled, randn, with_gradients
 
@@ -76,16 +77,17 @@ def kept_by_dropout(attend, q, k):
     return attend(torch.zeros_like(q), k, eye).transpose(1, 2) > 0
 
 
-@pytest.mark.parametrize("name, queries", [("gfx942", 80), ("gfx1100", 20), ("sm_90", 80)])
-def test_both_passes_drop_the_same_weights(name, queries):
+@pytest.mark.parametrize(
+    "target, queries", [("gfx942", 80), ("gfx1100", 20), ("sm_90", 80)], indirect=["target"]
+)
+def test_both_passes_drop_the_same_weights(target, queries):
     def attend(*qkv):
         torch.manual_seed(1)
         return ours.flash_attn_func(*qkv, 0.25)
 
     tensors = batches(queries, 64, dims=(64, 64))
-    with ck.simulate(name):
-        kept = kept_by_dropout(attend, *tensors[:2])
-        assert_same(attend, partial(flash, kept=kept / 0.75), tensors)
+    kept = kept_by_dropout(attend, *tensors[:2])
+    assert_same(attend, partial(flash, kept=kept / 0.75), tensors)
 
 
 def test_dropout_is_independent_and_follows_the_generator(one_target):
@@ -135,16 +137,16 @@ def tokens():
 
 
 @pytest.mark.parametrize(
-    "name, options",
+    "target, options",
     [
         ("gfx942", {"causal": True}),
         ("gfx1201", {"window_size": (40, 3), "alibi_slopes": torch.tensor([0.1, 0.02])}),
         ("sm_90", {"causal": True}),
     ],
+    indirect=["target"],
 )
-def test_packed_sequences(name, options):
-    with ck.simulate(name):
-        assert_same(partial(packed, **options), partial(one_by_one, **options), tokens())
+def test_packed_sequences(target, options):
+    assert_same(partial(packed, **options), partial(one_by_one, **options), tokens())
 
 
 def test_packed_sequences_in_a_compiled_graph(one_target):
@@ -173,3 +175,8 @@ def varlen(q, bounds, most=8):
 def test_what_is_lacking_or_wrong_is_an_error(call, message):
     with ck.simulate("gfx942"), pytest.raises(ck.TileError, match=message):
         call(torch.ones(1, 200, 1, 32, dtype=torch.float16))
+
+
+def test_memory_is_linear_in_the_sequence():
+    short, long = (peak_bytes("sm_90", length) for length in (512, 5120))
+    assert long <= 10 * short <= 10 * 7 * 512 * 8 * 128 * 2
