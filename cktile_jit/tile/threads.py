@@ -12,7 +12,7 @@ from cktile_jit.emit.control import is_divergent
 from cktile_jit.emit.facts import Facts
 from cktile_jit.emit.trace import Claim, current_trace
 from cktile_jit.emit.uniformity import Uniform
-from cktile_jit.emit.values import Scalar, call
+from cktile_jit.emit.values import Scalar, call, constant
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics import ids, lanes
 from cktile_jit.layout import Digit, Distribution, as_distribution
@@ -76,7 +76,11 @@ def wave_id() -> Any:
 
 
 def _read_wave_id() -> Scalar:
-    number = as_uniform(thread_id() // get_warp_size(), Uniform.IN_WAVE)
+    number = thread_id() // get_warp_size()
+    if "independent_lanes" in current_trace().target.features:
+        # Only this tells NVIDIA's assembler that a branch on it keeps the lanes together.
+        number = call(lanes.permute, number, constant(0, int32)).but(weak=True, facts=number.facts)
+    number = as_uniform(number, Uniform.IN_WAVE)
     if isinstance(number.ir, ir.CallInstr):
         current_trace().wave_id = number.ir
     return number
