@@ -100,6 +100,7 @@ from cktile_jit.targets import get_target as get_target
 from cktile_jit.tile.atomics import atomic_add as atomic_add
 from cktile_jit.tile.atomics import atomic_max as atomic_max
 from cktile_jit.tile.atomics import atomic_min as atomic_min
+from cktile_jit.tile.block_gemm import BlockGemm as BlockGemm
 from cktile_jit.tile.convert import convert_tile as convert_tile
 from cktile_jit.tile.lanes import shuffle as shuffle
 from cktile_jit.tile.lanes import shuffle_xor as shuffle_xor

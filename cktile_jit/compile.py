@@ -18,6 +18,7 @@ from cktile_jit.passes.fences import place_fences
 from cktile_jit.passes.graph import Graph
 from cktile_jit.passes.marks import remove_marks
 from cktile_jit.passes.pressure import note_crowding
+from cktile_jit.passes.products import order_products
 from cktile_jit.passes.scalar_loads import use_scalar_loads
 from cktile_jit.passes.waits import place_waits
 from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields
@@ -47,6 +48,7 @@ def stage(
         place_fences(graph)
         use_scalar_loads(graph, trace.findings)
         place_waits(graph)
+        order_products(graph)
         align_barriers(kernel)
         remove_marks(kernel)
         if "amdgcn" in target.features:

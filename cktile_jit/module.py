@@ -16,6 +16,8 @@ from cktile_jit.targets import Target
 #: The `addrspace(3)` byte array that holds all of a block's LDS. On NVPTX it is external, and the
 #: launch gives its size.
 LDS_SYMBOL = "cktile_lds"
+#: Its address is a multiple of this.
+MOST_LDS_ALIGNMENT = 1024
 #: `void (i1 holds)`. Its body is empty, so a GPU runs nothing; the simulator replaces it.
 ASSERT_SYMBOL = "cktile_assert"
 #: `void (i32 slot, i64 bits)`, empty likewise. A print calls it for each of its run-time values

@@ -99,7 +99,7 @@ _RDNA4 = _family("rdna4", AMDGCN, 32, 64, 0x31004000, (1, 16, 16),
                  has=f"{_RDNA} {_RECENT} atomic_bf16 buffer_add_f16 global_load_tr "
                      "packed_block_ids")
 _AMPERE = _family("ampere", NVPTX, 32, 99, has=_PTX)
-_HOPPER = _family("hopper", NVPTX, 32, 227, has=f"{_PTX} atomic_bf16 cvt_fp8x2")
+_HOPPER = _family("hopper", NVPTX, 32, 227, has=f"{_PTX} atomic_bf16 cvt_fp8x2 wgmma")
 # fmt: on
 
 _LARGE_WGP = replace(_WGP, vgprs=1536, vgpr_granule=24)

@@ -47,7 +47,7 @@ SECTIONS = {
     "LDS and barriers": "tile.lds tile.ordering tile.lds_copy",
     "Tiles": "tile.tensor tile.sweep tile.scaling tile.reduce tile.scan tile.convert tile.lanes",
     "Elementwise functions": "tile.maths",
-    "Matrix products": "tile.mma intrinsics.matrix intrinsics.mma_op pipelines",
+    "Matrix products": "tile.mma tile.block_gemm intrinsics.matrix intrinsics.mma_op pipelines",
     "Scheduling hints": "tile.schedule intrinsics.schedule",
     "Simulating": "runtime.simulation runtime.dry sim",
     "Inspecting": "report assembly pictures",

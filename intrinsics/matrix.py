@@ -159,7 +159,7 @@ def _wmma(name: str, feature: str, a: DType, c: DType, b: DType | None = None) -
 
 
 @cache
-def _in_quads(rows: int, columns: int, run: int) -> Distribution:
+def in_quads(rows: int, columns: int, run: int) -> Distribution:
     """NVIDIA's one pattern: four lanes share a row, and further registers go down, then right."""
     threads = Digit(8, 0, 1), Digit(4, 1, run)
     elements = Digit(columns // (4 * run), 1, 4 * run), Digit(rows // 8, 0, 8), Digit(run, 1, 1)
@@ -191,7 +191,7 @@ def _mma_sync(
         return llvm.pack(builder, [each for part in sums for each in llvm.unpack(builder, part)])
 
     run = max(32 // bit_width(a), 1)
-    layouts = _in_quads(m, k, run), _in_quads(n, k, run), _in_quads(m, n, 2)
+    layouts = in_quads(m, k, run), in_quads(n, k, run), in_quads(m, n, 2)
     return MmaOp(name, "mma_sync", a, a if b is None else b, c, *layouts, emit, "tf32" in name)
 
 

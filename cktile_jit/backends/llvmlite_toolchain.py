@@ -32,6 +32,8 @@ from cktile_jit.targets import Target
 #: target lacks. LLVM answers that by ending its process.
 _USER_CODE = "cktile.numba."
 _NOTES = re.compile(f'"{NOTE}[^"]*"')
+#: Inline assembly that needs PTX 8.0 and the very GPU. LLVM is not told so, because of `FEATURES`.
+_NEWER_PTX = re.compile(r'asm sideeffect "(wgmma|fence\.proxy)\.')
 
 
 class LlvmliteToolchain(Toolchain):
@@ -79,7 +81,10 @@ def generate_object(llvm_ir: str, target: Target) -> bytes:
 
 
 def generate(llvm_ir: str, target: Target) -> bytes:
-    return _machine(target).emit_assembly(_optimised(llvm_ir, target)).encode()
+    assembly = _machine(target).emit_assembly(_optimised(llvm_ir, target))
+    if _NEWER_PTX.search(llvm_ir):
+        assembly = re.sub(r"\.version .*\n(\.target \w+)", r".version 8.0\n\1a", assembly, count=1)
+    return assembly.encode()
 
 
 @cache

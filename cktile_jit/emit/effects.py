@@ -40,6 +40,10 @@ class Acquire:
     """An atomic with acquire order is done, which one lane may have run for its whole wave."""
 
 
+class Arrive:
+    """A barrier follows."""
+
+
 class Barrier:
     """The wave's accesses have finished."""
 
@@ -66,9 +70,28 @@ class Release(NamedTuple):
     owners: frozenset[int]
 
 
+class Started(NamedTuple):
+    """A product that reads LDS is under way. Its sums travel with the `ticket`."""
+
+    ticket: ir.Value
+
+
+class Finish(NamedTuple):
+    """The product of this ticket must end."""
+
+    ticket: ir.Value
+
+
+class Drain(NamedTuple):
+    """All products must end, but for the newest."""
+
+    pending: int
+
+
 Effect: TypeAlias = (
-    Access | GlobalAccess | Publish | Acquire | Barrier | Copy | Commit | Wait | Release
-)
+    Access | GlobalAccess | Publish | Acquire | Arrive | Barrier
+    | Copy | Commit | Wait | Release | Started | Finish | Drain
+)  # fmt: skip
 
 
 class Mark(ir.Instruction):

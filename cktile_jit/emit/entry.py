@@ -11,7 +11,7 @@ from cktile_jit.emit.trace import Claim, Trace
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.llvm import I8, I32, VOID
 from cktile_jit.intrinsics.types import Space
-from cktile_jit.module import LDS_SYMBOL
+from cktile_jit.module import LDS_SYMBOL, MOST_LDS_ALIGNMENT
 from cktile_jit.targets import AMDGCN, NVPTX, SIMDS, Target
 
 #: The start of LDS. Its size is not known until the whole kernel is staged.
@@ -152,7 +152,7 @@ def _finish_nvptx(
         limits["minctasm"] = min(blocks, target.unit.block_slots or blocks)
     for name, value in limits.items():
         kernel.module.add_named_metadata("nvvm.annotations", [kernel, name, I32(value)])
-    lds.linkage = "external"
+    lds.linkage, lds.align = "external", MOST_LDS_ALIGNMENT
 
 
 _FINISHERS = {AMDGCN: _finish_amdgcn, NVPTX: _finish_nvptx}

@@ -316,7 +316,8 @@ class _Compound(Shape):
 
     def feed(self, value: Any, snapshot: Snapshot) -> list[ir.Value]:
         theirs = self._parts_of(value, snapshot)
-        if isinstance(value, Operand) and isinstance(phi := self.parts["registers"], _RegistersPhi):
+        phi = self.parts.get("registers")
+        if isinstance(value, Operand) and isinstance(phi, _RegistersPhi):
             require_that_it_fits(value, phi.kind.dtype)
         return [x for key, part in self.parts.items() for x in part.feed(theirs[key], snapshot)]
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
 
 import cktile_jit as ck
 from cktile_jit.dtypes import FLOATS
+from cktile_jit.intrinsics.block_products import block_ops
 from cktile_jit.intrinsics.cooperative import CooperativeLoad, cooperative_loads
 from cktile_jit.intrinsics.lds_copies import lds_copies
 from cktile_jit.intrinsics.packed import HALVES
@@ -35,6 +36,29 @@ def _product(a: Any, b: Any, a_scale: Any, b_scale: Any, c: Any, *, op: Any, sca
         scales = {"a_scale": load(a_scale, mma.a_scale), "b_scale": load(b_scale, mma.b_scale)}
     result = mma(load(a, mma.a), load(b, mma.b), load(c, mma.c), **scales)
     ck.store_tile(whole(c, (op.m, op.n)), result)
+
+
+@ck.tile_kernel
+def _block_product(a: Any, b: Any, c: Any, *, block: Any, ways: tuple[str, str]) -> None:
+    """Each operand comes in one of the ways "registers", "along k" and "along rows"."""
+    gemm = ck.BlockGemm(a.dtype, b.dtype, c.dtype, block, waves=8)
+
+    def operand(array: Any, rows: int, way: str) -> Any:
+        source = whole(array, (rows, block[2]))
+        if way == "registers":
+            return ck.load_tile(source, gemm.a)
+        source = source if way == "along k" else source.T
+        layout = gemm.layout(source.lengths, array.dtype)
+        lds = ck.make_lds_view(layout, array.dtype, align=gemm.alignment)
+        lanes = ck.coalesced_distribution(source.lengths, array.dtype, gemm.waves)
+        ck.store_tile(lds, ck.load_tile(source, lanes))
+        return lds if way == "along k" else lds.T
+
+    operands = operand(a, block[0], ways[0]), operand(b, block[1], ways[1])
+    ck.block_sync_lds()
+    window = whole(c, block[:2])
+    sums = gemm.start(*operands, ck.load_tile(window, gemm.c))
+    ck.store_tile(window, gemm.finish(gemm.start(*operands)) + gemm.finish(sums))
 
 
 @ck.tile_kernel
@@ -131,6 +155,16 @@ def matrix_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
         for scaled in (False, True) if op.a_scale else (False,):
             name = f"{op.name} {op.a_dtype} {op.b_dtype}{' scaled' if scaled else ''}"
             yield Check(name, partial(_product[1], op=op, scaled=scaled), arrays)
+    # Their lines in LDS are of every width, and some operands are several lines wide.
+    sizes = cycle(((128, 8), (32, 2), (48, 3), (96, 4), (16, 1)))
+    for row in block_ops(target):
+        lying = ("along k", "along rows")[: 1 + row.can_transpose]
+        for way, (n, steps) in zip(product(("registers", *lying), lying), sizes, strict=False):
+            m, k = 128, steps * row.k
+            shapes = (row.a_dtype, m, k), (row.b_dtype, n, k), (row.c_dtype, m, n)
+            launch = partial(_block_product[1], block=(m, n, k), ways=way)
+            name = f"{row!r} of {n} columns, A {way[0]}, B {way[1]}"
+            yield Check(name, launch, tuple(make.integers(*shape) for shape in shapes))
 
 
 def memory_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:

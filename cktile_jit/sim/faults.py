@@ -19,8 +19,20 @@ _RACES = {
     Fault.WRITE_AFTER_READ: "write after read",
     Fault.WRITE_AFTER_WRITE: "write after write",
 }
-_RACES_IN_LDS = (*_RACES, Fault.LANES_RACE, Fault.COPY_NOT_AWAITED, Fault.COPY_NOT_PUBLISHED)
-_VERBS = {"read": "reads", "write": "writes", "atomic": "updates", "copy": "copies to"}
+_RACES_IN_LDS = (
+    *_RACES,
+    Fault.LANES_RACE,
+    Fault.COPY_NOT_AWAITED,
+    Fault.COPY_NOT_PUBLISHED,
+    Fault.PRODUCT_NOT_AWAITED,
+)
+_VERBS = {
+    "read": "reads",
+    "write": "writes",
+    "atomic": "updates",
+    "copy": "copies to",
+    "product": "multiplies",
+}
 
 
 def explain(worker: Worker) -> TileError:
@@ -90,12 +102,15 @@ class _Explainer:
 
     @property
     def allocation(self) -> LdsAllocation | None:
-        index = self.event.site.allocation
-        return None if index is None else self.program.staged.allocations[index]
+        index, allocations = self.event.site.allocation, self.program.staged.allocations
+        if self.event.name == "product":  # Its operands may lie in two.
+            holding = (x for x in allocations[::-1] if 0 <= self.place - x.offset < x.nbytes)
+            return next(holding, None)
+        return None if index is None else allocations[index]
 
     @property
     def element(self) -> str:
-        if self.event.kind is Kind.LDS:
+        if self.event.kind is Kind.LDS or self.event.name == "product":
             offset = self.place - (self.place >> 31 << 32)
             if (allocation := self.allocation) is None:
                 return f"byte {offset} of LDS"
@@ -180,6 +195,14 @@ class _Explainer:
             f"race between a wave's lanes: {self.action}, which {who} {_VERBS[event.name]}, and "
             "the two do not meet in between; put one access before the branch that parts them, or "
             "after the end of that branch and of any jump out of it",
+            event,
+        )
+
+    def product_not_awaited(self) -> list[str]:
+        who, event = self.earlier
+        return self.both(
+            f"race with a running product: {self.action}, which {who} {_VERBS[event.name]} before "
+            "the product is waited for; call `wait` or `finish`, and then block_sync_lds(), first",
             event,
         )
 

@@ -123,6 +123,8 @@ class Program:
     #: The event of each register that is loaded from there, and which events are prefetches.
     loaded: dict[Register, int] = field(default_factory=dict)
     prefetches: NDArray[np.bool_] = field(default_factory=lambda: np.zeros(0, np.bool_))
+    #: Each wave's queue of what its running products read from LDS.
+    operands_in_use: Register | None = None
     #: Whether the checks must follow releases and acquires.
     has_orders: bool = False
     #: Set by the note that comes before a barrier which does not order global memory.

@@ -47,6 +47,7 @@ class Fault(IntEnum):
     LANES_RACE = auto()
     COPY_NOT_AWAITED = auto()
     COPY_NOT_PUBLISHED = auto()
+    PRODUCT_NOT_AWAITED = auto()
     UNINITIALISED = auto()
     OUTSIDE_ALLOCATION = auto()
     OUTSIDE_ARRAY = auto()

@@ -16,7 +16,7 @@ from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor, make_padded_descriptor, make_swizzled_descriptor
 from cktile_jit.layout.arguments import as_int, as_ints
-from cktile_jit.module import LdsAllocation
+from cktile_jit.module import MOST_LDS_ALIGNMENT, LdsAllocation
 from cktile_jit.signature import MAX_ACCESS_BYTES
 from cktile_jit.tile.ordering import block_sync_lds
 from cktile_jit.tile.view import TensorView, as_view
@@ -29,12 +29,14 @@ def make_lds_view(
     *,
     swizzle: bool = False,
     over: TensorView | None = None,
+    align: int = MAX_ACCESS_BYTES,
 ) -> TensorView:
     """New, uninitialised LDS. The view also serves as a window onto all of itself.
 
     `pad` adds elements to each row. `swizzle` instead permutes the 16-byte pieces of each row, so
     that neither rows nor columns meet in one bank. A descriptor in place of `lengths` gives any
     other layout. Several buffers are a leading dimension: `view[i]` takes a run-time `i`.
+    It starts at a multiple of `align` bytes.
 
     With `over`, an earlier result of this function, nothing is allocated: this is a second view of
     that one's bytes, which must be enough.
@@ -65,7 +67,11 @@ def make_lds_view(
         layout = make_swizzled_descriptor(as_ints(lengths, "the lengths of LDS", 1), dtype)
     else:
         layout = make_padded_descriptor(as_ints(lengths, "the lengths of LDS", 1), pad)
-    return _allocate(layout, dtype, scratch=False) if over is None else _alias(over, layout, dtype)
+    if MOST_LDS_ALIGNMENT % as_int(align, "align", 1):
+        raise TileError(f"`align` must be a power of two up to {MOST_LDS_ALIGNMENT}, not {align}")
+    if over is not None:
+        return _alias(over, layout, dtype)
+    return _allocate(layout, dtype, scratch=False, align=max(int(align), MAX_ACCESS_BYTES))
 
 
 def _alias(view: TensorView, layout: TensorDescriptor, dtype: DType) -> TensorView:
@@ -138,18 +144,20 @@ def _taken(*, for_scratch: bool) -> Iterator[LdsAllocation]:
             yield lds
 
 
-def _end(lds: LdsAllocation) -> int:
-    return -(-(lds.offset + lds.nbytes) // MAX_ACCESS_BYTES) * MAX_ACCESS_BYTES
+def _end(lds: LdsAllocation, align: int = MAX_ACCESS_BYTES) -> int:
+    return -(-(lds.offset + lds.nbytes) // align) * align
 
 
-def _allocate(descriptor: TensorDescriptor, dtype: DType, *, scratch: bool) -> TensorView:
+def _allocate(
+    descriptor: TensorDescriptor, dtype: DType, *, scratch: bool, align: int = MAX_ACCESS_BYTES
+) -> TensorView:
     trace = current_trace()
     findings, limit = trace.findings, trace.target.lds_bytes
     taken = sorted(_taken(for_scratch=scratch), key=lambda lds: lds.offset)
     offset, nbytes = 0, descriptor.element_space_size * dtype.itemsize
     for lds in taken:
         if offset + nbytes > lds.offset:
-            offset = max(offset, _end(lds))
+            offset = max(offset, _end(lds, align))
     if offset + nbytes > limit:
         raise TileError(
             f"too much LDS: {nbytes} bytes more make {offset + nbytes}, and a block of "

@@ -8,12 +8,22 @@ from functools import lru_cache
 
 import numpy as np
 
-from cktile_jit.emit.effects import Access, Acquire, Barrier, GlobalAccess, Mode, Publish, mark
+from cktile_jit.emit.effects import (
+    Access,
+    Acquire,
+    Arrive,
+    Barrier,
+    GlobalAccess,
+    Mode,
+    Publish,
+    mark,
+)
 from cktile_jit.emit.trace import Residue, current_trace
 from cktile_jit.emit.uniformity import uniformity
 from cktile_jit.emit.values import call, residue_of
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics import sync
+from cktile_jit.intrinsics.define import Intrinsic
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor
 from cktile_jit.layout.transforms import Freeze, PassThrough
@@ -48,13 +58,17 @@ def block_sync_lds() -> None:
     `bar.warp.sync` between accesses that may conflict, and another with a vote at each divergent
     branch that leads to one.
     """
-    call(sync.lds_barrier)
-    mark(Barrier())
+    _meet(sync.lds_barrier)
 
 
 def block_sync() -> None:
     """A barrier that orders global memory as well. Copies to LDS still need `async_load_wait`."""
-    call(sync.barrier)
+    _meet(sync.barrier)
+
+
+def _meet(barrier: Intrinsic) -> None:
+    mark(Arrive())
+    call(barrier)
     mark(Barrier())
 
 

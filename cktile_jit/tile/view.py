@@ -162,6 +162,20 @@ class TileWindow(Carried):
     def ndim(self) -> int:
         return len(self.lengths)
 
+    @property
+    def T(self) -> TileWindow:
+        """The same elements, with the dimensions reversed."""
+        order = range(self.ndim)[::-1]
+        return replace(
+            self,
+            view=self.view.T,
+            lengths=self.lengths[::-1],
+            origin=self.origin[::-1],
+            distribution=self.distribution and self.distribution.permuted(tuple(order)),
+            in_bounds=self.in_bounds[::-1],
+            gathered=tuple(each if each is None else each.T for each in self.gathered[::-1]),
+        )
+
     def __getitem__(self, key: Any) -> TileWindow:
         parts = [
             part

@@ -1,7 +1,7 @@
 """What each intrinsic does. The models share nothing with the compiler's tables, so that a mistake
 in one cannot cancel itself."""
 
-from cktile_jit.sim.models import conversions, lanes, launch, maths, matrix, memory
+from cktile_jit.sim.models import conversions, lanes, launch, maths, matrix, memory, warpgroups
 from cktile_jit.sim.models.custom import instruction_model
 from cktile_jit.sim.models.registry import apply
 
@@ -14,4 +14,5 @@ __all__ = [
     "maths",
     "matrix",
     "memory",
+    "warpgroups",
 ]

@@ -30,13 +30,13 @@ from cktile_jit.sim.state import (
 #: A cell's `manner` is the event that wrote it, or one of these.
 _ATOMICALLY, _VARIOUSLY = 0xFFFFFFFE, 0xFFFFFFFF
 #: For an access whose site names no allocation.
-_ANY_ALLOCATION = 0xFFFFFFFF
+ANY_ALLOCATION = 0xFFFFFFFF
 
 
 def check(program: Program, offsets: Register, event: int, access: Access) -> None:
     """Comes after the data has moved, so that it can see what was written."""
     program.cell_bytes = min(program.cell_bytes, access.grain)
-    allocation = _ANY_ALLOCATION if program.site.allocation is None else program.site.allocation
+    allocation = ANY_ALLOCATION if program.site.allocation is None else program.site.allocation
     by_lane = program.lanes_apart or ()
     operands = offsets, event, allocation, access.nbytes, *by_lane
     program.run(_check, *operands, mode=access.mode, ordered=program.has_orders)
@@ -67,7 +67,7 @@ def _check(
     mode: Mode,
     ordered: bool,
 ) -> None:
-    visit = _Visit(wave, event, allocation, ordered=ordered)
+    visit = Visit(wave, event, allocation, ordered=ordered)
     publisher = orders.Publisher(wave.machine, wave.for_block)
     for lane in set_bits(accessing_lanes(wave, offsets)):
         offset = offsets[lane]
@@ -89,7 +89,7 @@ def _check(
                 visit.check_lanes(Array(meetings.address + lane * meetings.nbytes, 32), mode)
 
 
-class _Visit:
+class Visit:
     """One instruction of one wave, at the cell that one of its lanes is touching."""
 
     def __init__(self, wave: Wave, event: Value, allocation: Value, *, ordered: bool) -> None:
@@ -144,6 +144,21 @@ class _Visit:
         cell.writer, cell.value, cell.allocation = self.stamp, value, self.allocation
         cell.group = self.wave.committed + 1 if mode is Mode.COPY else 0
 
+    def check_published(self, by_lane: Row) -> None:
+        """A product that reads LDS sees only what a barrier has followed, even the wave's own."""
+        self.check_arrival(by_lane, overwrites=False, sees_own=False)
+        with when(self.cell.writer >= self.epoch):
+            self._fail(Fault.READ_AFTER_WRITE, self.cell.writer)
+        self.check_initialised()
+
+    def end_long_read(self, since: Value) -> None:
+        """Of a product, which may have read the cell at any time from then to now."""
+        cell = self.cell
+        with when(cell.writer >= since << TIME_SHIFT):
+            self._fail(Fault.PRODUCT_NOT_AWAITED, cell.writer)
+        cell.other_reader = self._rival(cell.reader, cell.other_reader)
+        cell.reader = self.stamp
+
     def check_lanes(self, met: Array, mode: Mode) -> None:
         def is_unordered(stamp: Value, clock: Value) -> Value:
             lane = stamp % self.wave.size
@@ -168,7 +183,7 @@ class _Visit:
 
     def check_initialised(self) -> None:
         cell, allocation = self.cell, self.allocation
-        unnamed = (cell.allocation == _ANY_ALLOCATION) | (allocation == _ANY_ALLOCATION)
+        unnamed = (cell.allocation == ANY_ALLOCATION) | (allocation == ANY_ALLOCATION)
         written = cell.writer >= self.block
         with when(~(written & ((cell.allocation == allocation) | unnamed))):
             report = self.wave.machine.deferred_report
@@ -178,12 +193,16 @@ class _Visit:
                     report, Fault.UNINITIALISED, self.event, self.lane, self.offset, other
                 )
 
-    def check_arrival(self, by_lane: Row | None, *, overwrites: bool) -> None:
+    def check_arrival(
+        self, by_lane: Row | None, *, overwrites: bool, sees_own: bool = True
+    ) -> None:
         """What a load straight to LDS brings may not be touched until it is known to be there."""
         cell = self.cell
         with when(cell.group != 0), when(cell.writer >= self.block):
             issuer = self.wave.machine.wave(wave_of(cell.writer))
-            landed = select(issuer.index == self.wave.index, issuer.awaited, issuer.published)
+            landed = issuer.published
+            if sees_own:
+                landed = select(issuer.index == self.wave.index, issuer.awaited, landed)
             missed = Value("i1", "false")
             if by_lane:
                 theirs = Array(by_lane.address - self.wave.address + issuer.address, 32)

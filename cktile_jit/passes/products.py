@@ -1,0 +1,72 @@
+"""Places the waits for products that run beside the waves, and shows them what was written to LDS.
+
+The hardware counts products, and they end in order. So a wait for one may leave the fewest that any
+path has started since.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from cktile_jit.emit.effects import Access, Arrive, Drain, Finish, Mark, Release, Started, Wait
+from cktile_jit.emit.lowering import lower
+from cktile_jit.emit.trace import current_trace
+from cktile_jit.intrinsics import block_products
+from cktile_jit.intrinsics.define import Intrinsic
+from cktile_jit.passes.graph import Graph
+from cktile_jit.passes.marks import emit_before, marks_in, needs
+
+
+class _State(NamedTuple):
+    #: For the ticket of each product that may be running, how many have started since.
+    ages: dict[ir.Value, int]
+    #: Whether the thread may have written to LDS since the last barrier.
+    has_written: bool = False
+
+
+def order_products(graph: Graph) -> None:
+    trace = current_trace()
+    if any(isinstance(x.effect, Started) for marks in marks_in(graph).values() for x in marks):
+        wanted = needs(graph, _State({}), _step, _merge)
+        emit_before(wanted, lambda _, need: lower(trace.target, trace.builder, need))
+
+
+def _merge(known: _State, arriving: _State) -> _State:
+    least = {ticket: min(age, known.ages.get(ticket, age)) for ticket, age in arriving.ages.items()}
+    return _State(known.ages | least, known.has_written or arriving.has_written)
+
+
+def _step(mark: Mark, state: _State) -> tuple[_State, Intrinsic | None]:
+    match mark.effect:
+        case Access(writes=True, is_copy=False) | Wait():
+            return state._replace(has_written=True), None
+        case Arrive() if state.has_written:
+            return state._replace(has_written=False), block_products.show_writes
+        case Started(ticket):
+            older = {other: age + 1 for other, age in state.ages.items()}
+            return state._replace(ages=older | {ticket: 0}), None
+        case Finish(ticket) if running := _origins(ticket) & state.ages.keys():
+            return _waited(state, min(state.ages[each] for each in running))
+        case Drain(pending):
+            return _waited(state, pending)
+        case Release() if state.ages:
+            return _waited(state, 0)
+    return state, None
+
+
+def _waited(state: _State, pending: int) -> tuple[_State, Intrinsic]:
+    left = {ticket: age for ticket, age in state.ages.items() if age < pending}
+    return state._replace(ages=left), block_products.wait(pending)
+
+
+def _origins(ticket: ir.Value) -> set[ir.Value]:
+    """All that it may be a copy of, where paths have met."""
+    found, new = set(), [ticket]
+    while new:
+        if (value := new.pop()) not in found:
+            found.add(value)
+            new += [each for each, _ in getattr(value, "incomings", ())]
+            new += getattr(value, "operands", ())
+    return found
