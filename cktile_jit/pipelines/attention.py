@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -21,10 +21,16 @@ from cktile_jit.pipelines.attention_tables import (
 )
 from cktile_jit.pipelines.callbacks import check_steps, checked_result
 from cktile_jit.pipelines.products import PlainProduct
-from cktile_jit.pipelines.routes import Route, panelled_route, route_by_runs, straight_route
+from cktile_jit.pipelines.routes import (
+    Route,
+    panelled_route,
+    route_by_runs,
+    route_for,
+    straight_route,
+)
 from cktile_jit.pipelines.softmax import OnlineSoftmax
 from cktile_jit.pipelines.streams import Stream
-from cktile_jit.targets import current_target, targeting
+from cktile_jit.targets import SIMDS, current_target, targeting
 
 
 class AttentionPipeline:
@@ -90,6 +96,10 @@ class AttentionPipeline:
             plain = partial(PlainProduct, waves=waves, warp_size=ck.get_warp_size())
             qk = plain((tile.queries, tile.keys, PlainProduct.lanes_n))
             return qk, plain((tile.queries, self.heads[1], PlainProduct.lanes_n))
+        if tile.schedule == "asynchronous":
+            rows, gemm = tile.waves * tile.queries, partial(ck.BlockGemm, dtype, dtype, ck.float32)
+            blocks = (rows, tile.keys, self.heads[0]), (rows, self.heads[1], tile.keys)
+            return gemm(blocks[0], waves=tile.waves), gemm(blocks[1], waves=tile.waves)
         product = partial(
             ck.WaveWiseMma, dtype, dtype, ck.float32, waves=waves, transposed_c=tile.transposed_c
         )
@@ -127,8 +137,8 @@ class AttentionPipeline:
             )
         if tile.registers:
             ck.set_waves_per_eu(self.target.unit.vgprs // tile.registers)
-        # Ping-pong takes its first step before the loop. Undoing it costs less than a branch.
-        may_overrun = tile.schedule == "ping_pong" and facts_of(steps).low < 1
+        # The others take their first step before the loop. Undoing it costs less than a branch.
+        may_overrun = tile.schedule != "lockstep" and facts_of(steps).low < 1
         steps = ck.maximum(steps, 1) if may_overrun else steps
 
         def keys_and_values(step: Any) -> Sequence[ck.TileWindow]:
@@ -140,7 +150,7 @@ class AttentionPipeline:
                 raise ck.TileError(
                     f"`windows` must give a window on K and one on V, not {describe(pair)}"
                 )
-            return self._checked("k", pair[0]), _transposed(self._checked("v", pair[1]))
+            return self._checked("k", pair[0]), self._checked("v", pair[1]).T
 
         def adjusted(scores: Any, step: Any) -> Any:
             result = adjust(scores, step) if adjust else scores
@@ -152,7 +162,7 @@ class AttentionPipeline:
             result = drop(weights, step) if drop else weights
             return checked_result("drop", weights, result, weights.lengths)
 
-        stages = 2 if tile.direct else 1
+        stages = self._stages()
         streams = [
             Stream(route, self.dtype, stages, direct=tile.direct) for route in self._routes()
         ]
@@ -173,6 +183,13 @@ class AttentionPipeline:
         sums = SCHEDULES[tile.schedule](loop)
         return loop.softmax.forget(sums, asked <= 0) if may_overrun else sums, loop.softmax
 
+    def _stages(self) -> int:
+        """Two halves of the waves can take turns at asynchronous products, given a third buffer."""
+        tile = self.tile
+        needed = (math.prod(self.q) + 3 * tile.keys * (self.k[1] + self.v[1])) * self.dtype.itemsize
+        has_halves = tile.schedule == "asynchronous" and tile.waves % (2 * SIMDS) == 0
+        return 3 if has_halves and needed <= self.target.lds_bytes else 1 + tile.direct
+
     def _checked(self, name: str, window: Any) -> ck.TileWindow:
         lengths = getattr(self, name)
         if not isinstance(window, ck.TileWindow) or (window.lengths, window.dtype) != (
@@ -188,6 +205,9 @@ class AttentionPipeline:
     def _routes(self) -> tuple[Route, Route]:
         """Of K as (key, column), and of V as (column, key)."""
         tile, dtype = self.tile, self.dtype
+        if isinstance(self.qk, ck.BlockGemm):
+            keys = route_for(self.qk, self.k, dtype, along_k=True)
+            return keys, route_for(self.pv, self.v[::-1], dtype, along_k=False)
         keys = straight_route(self.k, dtype, tile.waves, tile.pad)
         if not tile.direct:
             # These targets have no transposing read of LDS, so V is transposed as it is written:
@@ -212,9 +232,18 @@ class AttentionPipeline:
         if not self.tile.q_in_lds:
             starts = range(0, self.heads[0], depth)
             return {k: load(window[:, k : k + depth], operand) for k in starts}.__getitem__, []
-        route = straight_route(self.q, self.dtype, self.tile.waves, self.tile.pad)
-        lds = ck.make_lds_view(route.layout, self.dtype)
-        ck.store_tile(lds, load(window, route.distribution))
+        reads_lds = isinstance(self.qk, ck.BlockGemm)
+        if reads_lds:
+            route = route_for(self.qk, self.q, self.dtype, along_k=True)
+        else:
+            route = straight_route(self.q, self.dtype, self.tile.waves, self.tile.pad)
+        lds = ck.make_lds_view(route.layout, self.dtype, align=route.alignment)
+        if reads_lds and not prepare:
+            ck.async_load_tile(lds, window, route.distribution)
+        else:
+            ck.store_tile(lds, load(window, route.distribution))
+        if reads_lds:
+            return (lambda k: lds[:, k : k + depth]), [lds]
         return (lambda k: ck.load_tile(lds[:, k : k + depth], operand)), [lds]
 
 
@@ -231,18 +260,8 @@ def _check_tile(tile: Any) -> None:
     if tile.schedule not in SCHEDULES:
         names = ", ".join(map(repr, SCHEDULES))
         raise ck.TileError(f"attention has no schedule {tile.schedule!r}; use one of {names}")
+    if tile.schedule == "asynchronous" and (tile.plain or not tile.direct):
+        raise ck.TileError("attention's schedule 'asynchronous' needs a tile with `direct=True`")
     for name in ("waves", "keys"):
         if (count := as_int(getattr(tile, name), name, 1)).bit_count() != 1:
             raise ck.TileError(f"an attention tile's `{name}` must be a power of two, not {count}")
-
-
-def _transposed(window: ck.TileWindow) -> ck.TileWindow:
-    return replace(
-        window,
-        view=window.view.T,
-        lengths=window.lengths[::-1],
-        origin=window.origin[::-1],
-        distribution=None,
-        in_bounds=window.in_bounds[::-1],
-        gathered=tuple(each if each is None else each.T for each in window.gathered[::-1]),
-    )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import cktile_jit as ck
@@ -191,4 +193,77 @@ def ping_pong(loop: Loop) -> Any:
     return sums
 
 
-SCHEDULES = {"lockstep": lockstep, "ping_pong": ping_pong}
+@ck.tile_function
+def asynchronous(loop: Loop) -> Any:
+    """Each step starts its own Q K^T and the last step's P V, which runs beside its softmax.
+
+    With three buffers, the halves of the block also take turns: one half's products start as the
+    other's scores arrive. A wave that starts products stalls until they are nearly done, and one
+    that starts loads stalls too, so the loads of K and of V are kept apart.
+    """
+    keys, values, qk, pv = loop.keys, loop.values, loop.qk, loop.pv
+    turns = PingPong(loop.tile.waves, memory_priority=0) if keys.stages > 2 else None
+    ahead, ones = keys.stages - 1, ck.full(qk.c.reduced(1).expanded(1), 1, ck.float32)
+
+    def fetch(stream: Stream, step: Any) -> None:
+        stream.fetch(step, loop.windows(step)[stream is values])
+        ck.async_load_commit()
+
+    def score(step: Any) -> Any:
+        return qk.start(queries(0), keys.buffer(step)[:, : loop.head])
+
+    def weigh(scores: Any, step: Any) -> Any:
+        """The sums may be under way, so what would rescale them is given for afterwards."""
+        weights, decay = loop.softmax.weigh(loop.adjust(scores, step), ones)
+        return loop.drop(weights, step), decay
+
+    def operand(weights: Any) -> Any:
+        return ck.convert_tile(rounded_weights(weights, values.dtype), pv.a, at_most="lanes")
+
+    def add_up(step: Any, weights: Any, sums: Any) -> Any:
+        return pv.start(weights, values.buffer(step)[: pv.block[1], :], sums)
+
+    queries, own_lds = loop.load_queries()
+    fetch(keys, 0)
+    for step in ck.static_range(ahead):
+        fetch(keys, step + 1)
+        fetch(values, step)
+    ck.async_load_wait(2 * ahead)
+    ck.block_sync_lds()
+    weights = operand(weigh(qk.finish(score(0)), 0)[0])
+    sums = ck.full(pv.c, 0, ck.float32)
+    ck.async_load_wait(2 * ahead - 2)
+    if turns:
+        turns.begin()
+    for step in range(1, loop.steps):
+        ck.block_sync_lds()
+        scores = score(step)
+        if not turns:
+            fetch(keys, step + 1)
+        sums = add_up(step - 1, weights, sums)
+        if turns:
+            fetch(keys, step + 2)
+        else:
+            fetch(values, step)
+        scores = qk.finish(scores)
+        if turns:
+            ck.async_load_wait(1)
+            ck.block_sync_lds()
+        weights, decay = weigh(scores, step)
+        # The branch also keeps NVIDIA's assembler from waiting for the sums before the softmax.
+        if ck.unlikely(ck.wave_any(reduce(or_, (x != 1 for x in decay.thread_buffer)))):
+            sums = pv.finish(sums) * decay
+        sums, weights = pv.finish(sums), operand(weights)
+        if turns:
+            fetch(values, step + 1)
+        else:
+            ck.async_load_wait()
+    if turns:
+        turns.end()
+    ck.block_sync_lds()
+    sums = pv.finish(add_up(ck.assume(loop.steps - 1, low=0), weights, sums))
+    ck.release_lds(*own_lds, keys.lds, values.lds)
+    return sums
+
+
+SCHEDULES = {"lockstep": lockstep, "ping_pong": ping_pong, "asynchronous": asynchronous}

@@ -29,7 +29,7 @@ class AttentionTile(NamedTuple):
     #: The largest head size and the most queries that it is chosen for.
     max_head: int = MAX_HEAD
     max_seq: float = math.inf
-    #: "lockstep", or "ping_pong".
+    #: "lockstep", "ping_pong" or "asynchronous".
     schedule: str = "lockstep"
     #: Whether K and V go straight to LDS, and not by way of registers.
     direct: bool = False
@@ -54,6 +54,7 @@ class AttentionTile(NamedTuple):
 _mfma = partial(AttentionTile, key_run=4, registers=256, reads_ahead=True)
 _cdna4 = partial(AttentionTile, direct=True, registers=256, reads_ahead=True)
 _nvidia = partial(AttentionTile, direct=True, pad=8, transposed_c=False)
+_hopper = partial(_nvidia, schedule="asynchronous", q_in_lds=True, reads_ahead=True)
 _plain = partial(AttentionTile, key_run=4, q_in_lds=True, plain=True)
 
 _CDNA = (
@@ -96,7 +97,7 @@ TILES: dict[str, tuple[AttentionTile, ...]] = {
         AttentionTile(4, 16, 16, q_in_lds=True, pad=8),
     ),
     "ampere": (*_NVIDIA, _nvidia(8, 16, 32)),
-    "hopper": (*_NVIDIA, _nvidia(8, 16, 64, q_in_lds=True, reads_ahead=True)),
+    "hopper": (_NVIDIA[0], _hopper(4, 16, 64, max_head=64), _hopper(8, 16, 64)),
 }
 
 _CDNA_FLOAT32 = _mfma(4, 16, 32, max_head=128), _mfma(4, 16, 16, registers=None)

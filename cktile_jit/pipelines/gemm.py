@@ -15,11 +15,12 @@ from cktile_jit.pipelines.callbacks import asks_for, check_steps, checked_result
 from cktile_jit.pipelines.products import (
     FP8,
     accumulator_for,
+    block_product,
     divided_product,
     instructions_for,
     shapes_of,
 )
-from cktile_jit.pipelines.routes import Route, choose_route
+from cktile_jit.pipelines.routes import Route, choose_route, route_for
 from cktile_jit.pipelines.schedules import SCHEDULES, Loop, Part
 from cktile_jit.pipelines.streams import (
     Stream,
@@ -44,9 +45,9 @@ class GemmPipeline:
     """`pipeline(a, b, steps)` is the sum of `a @ b.T` as both windows move `steps` times along k.
 
     `block` is (m, n, k): the windows are (m, k) and (n, k). `waves`, the `stages` in LDS and the
-    `schedule` ("lockstep", "ping_pong" or "interleaved") default to what suits the target, or to
-    those of the tile `like`. `.a` and `.b` are the distributions in which gather windows are read,
-    and `.c` is that of the sums.
+    `schedule` ("lockstep", "ping_pong", "interleaved" or "asynchronous") default to what suits the
+    target, or to those of the tile `like`. `.a` and `.b` are the distributions in which gather
+    windows are read, and `.c` is that of the sums.
     """
 
     a_dtype: DType
@@ -56,7 +57,7 @@ class GemmPipeline:
     stages: int
     schedule: str
     target: ck.Target
-    #: Multiplies one slice of K.
+    #: Multiplies one slice of K, or for the schedule "asynchronous", a whole step.
     product: Any = field(compare=False, repr=False)
 
     def __init__(
@@ -88,7 +89,12 @@ class GemmPipeline:
         tiles = for_target(FAMILIES, gpu).tiles if ops else PLAIN_TILES
         like = nearest_tile([like] if like else tiles, m, n, k_bytes)
         # Plain multiply-adds have no pipe of their own to keep busy.
+        room = min(gpu.lds_bytes // like.stage_bytes, as_int(stages or like.stages, "stages", 1))
+        if room < SCHEDULES[like.schedule].least_stages:
+            like = like.in_lockstep()
         vars(self).update(self._divide(like, waves, schedule if ops else "lockstep"))
+        if like.schedule == "asynchronous" != self.schedule:
+            like = like.in_lockstep()
         vars(self).update(stages=self._stages(like, stages))
 
     def _divide(self, like: GemmTile, waves: int | None, schedule: str | None) -> dict[str, Any]:
@@ -98,13 +104,20 @@ class GemmPipeline:
         if schedule == "ping_pong":  # Each SIMD should have a wave of each half.
             counts = range(max(like.waves, 2 * SIMDS) // 2 * 2, 0, -2) if waves is None else counts
         if schedule is None:
-            options = [(like.waves, like.schedule)] * (like.waves in counts)
+            suits_any = like.schedule == "asynchronous"
+            options = [(x, like.schedule) for x in counts if suits_any or x == like.waves]
             options += [(count, "lockstep") for count in counts]
         else:
             options = [(count, schedule) for count in counts]
         for count, name in options:
             parts = SCHEDULES[name].parts
-            product = divided_product(self.target, *types, (m // parts, n // parts, k), count)
+            product: Any
+            if name == "asynchronous":
+                product = block_product(self.target, *types, (m, n, k), count)
+                if schedule is None and not (product and product.op and n % 16 == 0):
+                    continue
+            else:
+                product = divided_product(self.target, *types, (m // parts, n // parts, k), count)
             if product and m % (8 * parts) == n % (8 * parts) == 0:
                 return {"waves": count, "schedule": name, "product": product}
         shapes = [(x * parts, y * parts, z) for _, (x, y, z) in shapes_of(self.target, *types)]
@@ -117,9 +130,12 @@ class GemmPipeline:
 
     def _stages(self, like: GemmTile, stages: int | None) -> int:
         room = self.target.lds_bytes // like.stage_bytes
-        stages = max(min(like.stages, room), 1) if stages is None else as_int(stages, "stages", 1)
+        schedule = SCHEDULES[self.schedule]
+        if stages is None:
+            stages = max(min(like.stages, room), schedule.least_stages)
+        stages = as_int(stages, f"stages of the schedule {self.schedule!r}", schedule.least_stages)
         # Only the windows say whether loads can go straight to LDS, and so use more buffers.
-        least = min(stages, SCHEDULES[self.schedule].stages_with_registers)
+        least = min(stages, schedule.stages_with_registers)
         if least > room:
             raise ck.TileError(
                 f"the block {self.block} takes {like.stage_bytes} bytes of LDS in each of {least} "
@@ -155,6 +171,10 @@ class GemmPipeline:
     @property
     def _parts(self) -> int:
         return SCHEDULES[self.schedule].parts
+
+    @property
+    def _reads_lds(self) -> bool:
+        return isinstance(self.product, ck.BlockGemm)
 
     def _reading(self, side: int, dtype: DType, depth: int | None = None) -> ck.Distribution:
         lengths = self.block[side] // self._parts, depth or self.block[2]
@@ -195,7 +215,7 @@ class GemmPipeline:
                 prepare=prepare,
                 lds=shared[side] if shared else None,
             )
-            operand = (self.product.a, self.product.b)[side]
+            operand = None if self._reads_lds else (self.product.a, self.product.b)[side]
             return Part(walk, stream, operand, lies_along_k(windows[side]))
 
         a_parts, b_parts = ([part(side, walk) for walk in walks[side]] for side in (0, 1))
@@ -210,9 +230,12 @@ class GemmPipeline:
         dtype, depth = (self.a_dtype, self.b_dtype)[side], self.block[2]
         lengths, is_packed = (self.block[side] // self._parts, depth), window.lengths[1] != depth
         along_k = is_packed or lies_along_k(window)
-        route = choose_route(
-            lengths, widened or dtype, self.waves, along_k=along_k, for_mma=bool(ops)
-        )
+        if self._reads_lds:
+            route = route_for(self.product, lengths, widened or dtype, along_k=along_k)
+        else:
+            route = choose_route(
+                lengths, widened or dtype, self.waves, along_k=along_k, for_mma=bool(ops)
+            )
         if is_packed:
             return route._replace(distribution=self._reading(side, window.dtype, window.lengths[1]))
         return route._replace(distribution=self._reading(side, dtype)) if along_k else route

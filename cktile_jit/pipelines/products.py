@@ -100,6 +100,18 @@ def divided_product(
     return None
 
 
+@lru_cache(maxsize=256)
+def block_product(
+    target: ck.Target, a: DType, b: DType, lengths: tuple[int, int, int], waves: int
+) -> ck.BlockGemm | None:
+    """The product of a whole step, if its rows divide among the waves."""
+    widened, sums = instructions_for(target, a, b).widened, accumulator_for(a)
+    try:
+        return ck.BlockGemm(widened or a, widened or b, sums, lengths, waves=waves, target=target)
+    except ck.TileError:
+        return None
+
+
 def _product(
     target: ck.Target,
     a: DType,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.pipelines.tables import TRANSPOSING_READS, VECTOR_BYTES, TransposingRead
+from cktile_jit.tile.lds_operand import panelled_layout
 
 #: One phase of a 16-byte LDS access serves this many lanes: 32 banks of 4 bytes.
 _LANES_PER_PHASE = 8
@@ -27,6 +28,8 @@ class Route(NamedTuple):
     layout: ck.TensorDescriptor
     #: Whether that layout is (k, row), for transposing reads.
     is_transposed: bool = False
+    #: In bytes, of each buffer.
+    alignment: int = VECTOR_BYTES
 
 
 def choose_route(
@@ -58,15 +61,19 @@ def panelled_route(lengths: Sequence[int], dtype: Any, waves: int) -> Route:
 
     The swizzle of a wider row would reach more bits of k, each of which doubles the addresses.
     """
-    rows, depth = lengths
-    width = min(depth, _LDS_LINE_BYTES // dtype.itemsize)
-    panels = ck.make_swizzled_descriptor((depth // width, rows, width), dtype)
-    transforms = (
-        ck.make_pass_through_transform(rows),
-        ck.make_merge_transform((depth // width, width)),
-    )
-    layout = ck.transform_tensor_descriptor(panels, transforms, [1, (0, 2)], [0, 1])
+    layout = panelled_layout(lengths, dtype, by_address=False)
     return Route(ck.coalesced_distribution(lengths, dtype, waves), layout)
+
+
+def route_for(gemm: ck.BlockGemm, lengths: tuple[int, int], dtype: Any, *, along_k: bool) -> Route:
+    """A route whose buffers `gemm` takes."""
+    if gemm.op is None:
+        return choose_route(lengths, dtype, gemm.waves, along_k=along_k)
+    if along_k or not gemm.op.can_transpose:
+        lanes = choose_route(lengths, dtype, gemm.waves, along_k=along_k).distribution
+        return Route(lanes, gemm.layout(lengths, dtype), alignment=gemm.alignment)
+    lanes = ck.coalesced_distribution(lengths[::-1], dtype, gemm.waves).permuted((1, 0))
+    return Route(lanes, gemm.layout(lengths[::-1], dtype), True, gemm.alignment)
 
 
 def route_by_runs(lengths: Sequence[int], dtype: Any, waves: int, run: int) -> Route:

@@ -59,6 +59,11 @@ class Way(NamedTuple):
         return a, b
 
     @property
+    def is_plain_in_lds(self) -> bool:
+        """Whether LDS holds operands that are multiplied as plain ones are."""
+        return self.name in ("folded", "plain") and self.dtypes == self.stand_ins
+
+    @property
     def packing(self) -> int:
         """How many elements along k take the place of one of the `stand_ins`."""
         return 2 if all(bit_width(each) == 4 for each in self.dtypes) else 1
@@ -109,7 +114,7 @@ class ScaledPipeline:
     way: Way
     #: The pipeline whose waves, stages and schedule it has.
     plain: GemmPipeline
-    mma: ck.WaveWiseMma
+    mma: Any
 
     def __init__(self, a: Format, b: Format, block: Sequence[int], **options: Any) -> None:
         if not (isinstance(a, Format) and isinstance(b, Format)):
@@ -119,14 +124,17 @@ class ScaledPipeline:
             raise ck.TileError("outside a kernel, `ScaledPipeline` needs `target=`")
         way = way_for(ck.get_target(target), a, b)
         m, n, k = block = as_ints(block, "the block (m, n, k)", 1, 3)
-        plain = GemmPipeline(*way.stand_ins, (m, n, k // way.packing), **options)
+        make = partial(GemmPipeline, *way.stand_ins, (m, n, k // way.packing))
+        plain = make(**options)
+        if plain.schedule == "asynchronous" and not way.is_plain_in_lds:
+            plain = partial(make, **options)(schedule="lockstep")
         vars(self).update(formats=(a, b), block=block, way=way, plain=plain)
         vars(self).update(mma=self._mma())
 
-    def _mma(self) -> ck.WaveWiseMma:
+    def _mma(self) -> Any:
         """Like the plain one, but a slice is as deep as its scales allow."""
         like, (name, types), depth = self.plain.product, self.way, self.block[2]
-        if name in ("folded", "plain") and types == self.way.stand_ins:
+        if self.way.is_plain_in_lds:
             return like
         if name == "rescaled":
             depth = min(depth, *(each.group for each in self.formats))
@@ -241,6 +249,10 @@ class _Operand:
         route = choose_route(
             (rows, depth), self.in_lds, waves, along_k=along_k, for_mma=items == depth
         )
+        if isinstance(gemm := self.pipeline.mma, ck.BlockGemm) and gemm.op:
+            is_transposed = route.is_transposed and gemm.op.can_transpose
+            layout = gemm.layout((depth, rows) if is_transposed else (rows, depth), self.in_lds)
+            route = Route(route.distribution, layout, is_transposed, gemm.alignment)
         if along_k:
             lanes = ck.coalesced_distribution(lengths, self.window.dtype, waves)
         else:
@@ -250,7 +262,7 @@ class _Operand:
     def parts(self, product: Any, stages: int, direct: bool, lds: Any) -> list[UnpackedPart]:
         """For the schedule."""
         mma, route, scales = self.pipeline.mma, self.route, self._scale_stream(product, stages)
-        operand = (mma.a, mma.b)[self.side]
+        operand: Any = None if isinstance(mma, ck.BlockGemm) else (mma.a, mma.b)[self.side]
         operand = operand if self.in_lds == self.dtype else operand.packed(2)
         # One buffer of scales serves all the parts. It is filled once the last has read it, which
         # is the case for the first part's next buffer, but not for its next but one.

@@ -10,6 +10,7 @@ import cktile_jit as ck
 from cktile_jit.pipelines.streams import Stream
 from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave
 from cktile_jit.pipelines.walks import Walk
+from cktile_jit.targets import SIMDS
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,8 +19,8 @@ class Part:
 
     walk: Walk
     stream: Stream
-    #: Of one slice of K, as the product wants it.
-    distribution: ck.Distribution
+    #: Of one slice of K, as the product wants it. None if that reads LDS itself.
+    distribution: Any
     along_k: bool
 
     def fetch(self, step: Any) -> None:
@@ -120,6 +121,61 @@ def _round_a_ring(loop: Loop) -> Any:
             sums, fragments = loop.product(*fragments, sums), following
             ck.sched_barrier()
     return loop.product(*fragments, sums)
+
+
+def asynchronous(loop: Loop) -> Any:
+    """The product reads LDS itself, while the waves refill another buffer."""
+    stream = loop.a[0].stream
+    has_halves = loop.waves % (2 * SIMDS) == 0 and stream.direct and stream.stages > 2
+    return (_start_by_turns if has_halves else _start_together)(loop)
+
+
+def _fetch_both(loop: Loop, step: Any) -> None:
+    for part in (*loop.a, *loop.b):
+        if isinstance(step, ck.Scalar) or step:
+            part.stream.deposit(step - 1)
+        part.fetch(step)
+    ck.async_load_commit()
+
+
+@ck.tile_function
+def _start_together(loop: Loop) -> Any:
+    """With a buffer to spare, one product still runs while the waves meet and start the next."""
+    a, b, gemm = loop.a[0].stream, loop.b[0].stream, loop.product
+    running = int(a.stages > 2 + a.direct)
+    ahead = a.stages - 1 - running if a.direct else 2
+    for step in ck.static_range(ahead):
+        _fetch_both(loop, step)
+    sums = loop.zeros
+    for step in range(loop.steps):
+        if a.direct:
+            ck.async_load_wait(ahead - 1)
+        ck.block_sync_lds()
+        sums = gemm.start(a.buffer(step), b.buffer(step), sums)
+        _fetch_both(loop, step + ahead)
+        gemm.wait(running)
+    return gemm.finish(sums)
+
+
+@ck.tile_function
+def _start_by_turns(loop: Loop) -> Any:
+    """A wave stalls until its product is nearly done, and then the other half's starts."""
+    a, b, gemm = loop.a[0].stream, loop.b[0].stream, loop.product
+    ahead, turns = a.stages - 1, PingPong(loop.waves, memory_priority=0)
+    for step in ck.static_range(ahead):
+        _fetch_both(loop, step)
+    sums = loop.zeros
+    ck.async_load_wait(ahead - 1)
+    turns.begin()
+    for step in range(loop.steps):
+        turns.to_products()
+        sums = gemm.start(a.buffer(step), b.buffer(step), sums)
+        ck.async_load_wait(ahead - 2)
+        turns.to_memory()
+        _fetch_both(loop, step + ahead)
+        gemm.wait()
+    turns.end()
+    return gemm.finish(sums)
 
 
 class _Quadrants:
@@ -247,10 +303,12 @@ class Schedule(NamedTuple):
     parts: int
     #: The most buffers that it can use if loads pass through registers.
     stages_with_registers: int
+    least_stages: int = 1
 
 
 SCHEDULES = {
     "lockstep": Schedule(lockstep, 1, 2),
     "ping_pong": Schedule(ping_pong, 2, 1),
     "interleaved": Schedule(interleaved, 2, 1),
+    "asynchronous": Schedule(asynchronous, 1, 3, least_stages=2),
 }

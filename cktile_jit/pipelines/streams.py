@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import cktile_jit as ck
+from cktile_jit.dtypes import as_dtype
 from cktile_jit.pipelines.routes import Route
 from cktile_jit.pipelines.tables import VECTOR_BYTES
 from cktile_jit.tile.lds_copy import async_load_bytes
@@ -112,8 +113,11 @@ def share_lds(stages: int, routes: Sequence[Route], dtype: Any) -> list[ck.Tenso
 
     One scalar then picks the stage for all, and accesses a constant apart share a register.
     """
-    ends = list(accumulate(route.layout.element_space_size for route in routes))
-    lds, kept = ck.make_lds_view((stages, ends[-1]), dtype), ck.make_pass_through_transform(stages)
+    align = max(route.alignment for route in routes)
+    unit = align // as_dtype(dtype).itemsize if align > VECTOR_BYTES else 1
+    ends = list(accumulate(ck.ceil_div(x.layout.element_space_size, unit) * unit for x in routes))
+    lds = ck.make_lds_view((stages, ends[-1]), dtype, align=align)
+    kept = ck.make_pass_through_transform(stages)
     parts = (ck.make_slice_transform(ends[-1], *span) for span in pairwise([0, *ends]))
     return [ck.transform_tensor_view(lds, [kept, part], [0, 1], [0, 1]) for part in parts]
 

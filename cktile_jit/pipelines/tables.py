@@ -47,6 +47,10 @@ class GemmTile(NamedTuple):
     def stage_bytes(self) -> int:
         return (self.m + self.n) * self.k_bytes
 
+    def in_lockstep(self) -> GemmTile:
+        """Without asynchronous products, other blocks fill the gaps, and need LDS too."""
+        return self._replace(schedule="lockstep", stages=min(self.stages, 3))
+
 
 class Family(NamedTuple):
     """What suits a family of GPUs."""
@@ -87,9 +91,10 @@ _AMPERE = (
     *_small(128, 4),
 )
 _HOPPER = (
-    GemmTile(128, 256, 128, 8, 4, room=Room.LITTLE),
-    GemmTile(128, 128, 128, 8, 3),
-    GemmTile(64, 128, 128, 4, 4, room=Room.LITTLE),
+    GemmTile(128, 256, 128, 8, 4, "asynchronous", Room.TO_TRANSPOSE),
+    GemmTile(128, 128, 128, 8, 5, "asynchronous"),
+    GemmTile(64, 128, 128, 4, 8, "asynchronous"),
+    GemmTile(64, 32, 256, 4, 8, "asynchronous", Room.LITTLE),
     *_small(128, 4),
     GemmTile(16, 32, 512, 4, 4, room=Room.LITTLE),
 )

@@ -11,10 +11,11 @@ on_cdna = pytest.mark.parametrize("target", ["gfx90a", "gfx942", "gfx950"], indi
 
 
 @ck.tile_kernel
-def attend(q, k, v, out, *, schedule, cap=None):
+def attend(q, k, v, out, *, schedule, cap=None, waves=None):
     """With `cap`, scores are squeezed to within it."""
     tile = pipelines.attention_tiles(ck.current_target(), q.dtype, 64)[-1]
-    pipeline = pipelines.AttentionPipeline(q.dtype, (64, 64), tile._replace(schedule=schedule))
+    tile = tile._replace(schedule=schedule, waves=waves or tile.waves)
+    pipeline = pipelines.AttentionPipeline(q.dtype, (64, 64), tile)
     keys, corner = pipeline.k[0], (ck.block_id() * pipeline.q[0], 0)
 
     def windows(step):
@@ -36,9 +37,9 @@ def inputs(keys, dtype=np.float16):
     return [rng.standard_normal((rows, 64)).astype(dtype) for rows in (140, keys, keys)]
 
 
-def check(q, k, v, schedule="ping_pong", cap=None):
+def check(q, k, v, schedule="ping_pong", cap=None, **options):
     out = np.full(q.shape, 99, np.float32)
-    attend[ck.ceil_div(len(q), 64)](q, k, v, out, schedule=schedule, cap=cap)
+    attend[ck.ceil_div(len(q), 64)](q, k, v, out, schedule=schedule, cap=cap, **options)
     with np.errstate(invalid="ignore"):
         scores = q.astype(float) @ k.astype(float).T
         scores = (scores if cap is None else cap * np.tanh(scores / cap)) / 8
@@ -52,6 +53,20 @@ def check(q, k, v, schedule="ping_pong", cap=None):
 def test_ping_pong_takes_any_number_of_steps(target):
     for keys in (5, 128, 130, 300):
         check(*inputs(keys))
+
+
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+@pytest.mark.parametrize("waves", [4, 8])
+def test_asynchronous_products_take_any_number_of_steps(target, waves):
+    for keys in (5, 128, 330):
+        q, k, v = inputs(keys)
+        k[keys * 2 // 3 :] *= 4  # So the sums are rescaled late.
+        check(q, k, v, "asynchronous", waves=waves)
+
+
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+def test_asynchronous_products_of_gathered_keys(target):
+    check_paged(rate=3.0, rows=60, schedule="asynchronous")
 
 
 def test_a_function_of_the_scores(any_wave):
@@ -109,9 +124,9 @@ def paged(q, k, v, pages, out, steps, *, schedule, rate=0.25, change=lambda scor
     ck.store_tile(ck.make_tile_window(view(out), sums.lengths, (0, 0)), softmax.normalise(sums))
 
 
-def check_paged(rate=0.25, **options):
+def check_paged(rate=0.25, rows=140, **options):
     (q, k, v), pages = inputs(192), np.random.default_rng(0).permutation(192).astype(np.int32)
-    out = np.full(q.shape, 99, np.float32)
+    q, out = q[:rows], np.full((rows, 64), 99, np.float32)
     paged[1](q, k, v, pages, out, 3, rate=rate, **options)
     scores = rate * q.astype(float) @ k[pages].astype(float).T
     scores[np.tril_indices_from(scores, -1)] = -np.inf

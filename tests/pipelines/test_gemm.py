@@ -6,7 +6,7 @@ import cktile_jit as ck
 rng = np.random.default_rng(0)
 view = ck.make_naive_tensor_view
 BLOCK = 64, 64, 32
-SCHEDULES = {"lockstep": 4, "ping_pong": 2, "interleaved": 2}
+SCHEDULES = {"lockstep": 4, "ping_pong": 2, "interleaved": 2, "asynchronous": 4}
 
 
 def whole(*shape, dtype=ck.float16):
@@ -57,6 +57,25 @@ def test_every_schedule_takes_every_length_of_k(target, schedule):
     for k in (8, 32, 40, 72, 200):
         a, b = framed(whole(56, k)), framed(whole(k, 40)).T
         run(a, b, 0, -(-k // 32), schedule=schedule)
+
+
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(
+    "waves, stages, prepare", [(8, 3, None), (4, 3, None), (4, 5, None), (4, 2, abs), (8, 3, abs)]
+)
+def test_asynchronous_products_with_any_ring(target, waves, stages, prepare):
+    @ck.tile_kernel
+    def ring(a, b, c):
+        pipeline = ck.GemmPipeline(a.dtype, b.dtype, (128, 64, 32), waves=waves, stages=stages)
+        assert pipeline.schedule == "asynchronous"
+        windows = [ck.make_tile_window(view(x), (n, 32), (0, 0)) for x, n in ((a, 128), (b, 64))]
+        store(c, pipeline(*windows, ck.ceil_div(a.shape[1], 32), prepare_a=prepare))
+
+    for k in (8, 264):
+        a, b = framed(whole(k, 104)).T, framed(whole(56, k))
+        c = np.full((104, 56), np.nan, np.float32)
+        ring[1](a, b, c)
+        np.testing.assert_array_equal(c, exact(abs(a) if prepare else a, b))
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx950"], indirect=True)

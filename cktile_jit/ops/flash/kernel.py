@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
+from cktile_jit import pipelines
 from cktile_jit.ops.flash.parts import own_part
 from cktile_jit.pipelines import AttentionPipeline, AttentionTile
 
@@ -45,7 +46,7 @@ def attention_kernel(
     batch, head = divmod(rest * stack, q.shape[1])
     m0 = ck.assume(blocks - 1 - from_end, low=0) * bm
     start, steps = _own_keys(min(seq_k, m0 + bm) if variant.causal else seq_k, bn, out, variant)
-    if config.schedule == "ping_pong":  # It is chosen only where there are keys.
+    if config.schedule != "lockstep":  # It is chosen only where there are keys.
         steps = ck.assume(steps, low=1)
     # The keys that all of the block's queries see.
     visible = min(seq_k, m0 + 1) if variant.causal else seq_k
@@ -85,7 +86,7 @@ def attention_kernel(
             ck.store_tile(own_rows(parts, 1, column), values[:, None])
     else:
         window = own_rows(ck.make_naive_tensor_view(out), variant.heads[1])
-        ck.store_tile(window, softmax.normalise(acc).astype(out.dtype))
+        pipelines.store_shuffled(window, softmax.normalise(acc).astype(out.dtype))
 
 
 def _own_keys(end: Any, bn: int, out: Any, variant: Variant) -> tuple[Any, Any]:

@@ -147,4 +147,4 @@ def _forward_tile(
 ) -> AttentionTile:
     """Ping-pong has registers to spare for no option but a window."""
     tile = next(tile for tile in attention_tiles(target, dtype, head) if rows <= tile.max_seq)
-    return tile if overlaps else tile._replace(schedule="lockstep")
+    return tile if overlaps or tile.schedule != "ping_pong" else tile._replace(schedule="lockstep")

@@ -63,6 +63,7 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     elif not a.along_k:
         tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_TRANSPOSE)
     if a.has_scales:
+        tiles = tuple(x.in_lockstep() if x.schedule == "asynchronous" else x for x in tiles)
         tiles = tuple(
             x._replace(n=x.n // 2) if x.stage_bytes >= target.lds_bytes else x for x in tiles
         )
@@ -78,10 +79,10 @@ def _timed_candidates(
 ) -> tuple[list[tuple[GemmTile, Timer]], int]:
     """Each with what estimates its time, and the compute units to fill."""
     tiles, units = _candidates(target, a, b, asked), for_target(FAMILIES, target).compute_units
+    pipelines = [(tile, _pipeline(target, a, b, tile, asked)) for tile in tiles]
     if "amdgcn" not in target.features:
-        return [(tile, counted_timer(tile, units)) for tile in tiles], units
-    timers = [(tile, modelled_timer(_pipeline(target, a, b, tile, asked))) for tile in tiles]
-    return timers, card_of(target).units
+        return [(tile, counted_timer(pipeline, units)) for tile, pipeline in pipelines], units
+    return [(tile, modelled_timer(pipeline)) for tile, pipeline in pipelines], card_of(target).units
 
 
 def _suits(tile: GemmTile, asked: Config, target: ck.Target) -> bool:

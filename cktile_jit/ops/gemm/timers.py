@@ -9,15 +9,16 @@ from typing import TypeAlias
 import cktile_jit as ck
 from cktile_jit.ops.gemm.config import PARTS_IN_FLIGHT, STREAM_WAVES, piece_of
 from cktile_jit.ops.gemm.problem import Sizes
-from cktile_jit.pipelines import GemmTile, gemm_outline
+from cktile_jit.pipelines import gemm_outline
 from cktile_jit.timing import Outline
 
 #: `timer(sizes, tiles, parts)`: of so many of the tiles, each with K in so many parts, in any unit.
 Timer: TypeAlias = Callable[[Sizes, int, int], float]
 
-#: In multiply-adds of one SM: to load an element, to write and read a partial sum, to launch, and
-#: to add up one part.
-_LOAD, _ROUND_TRIP, _LAUNCH, _PART = 32, 512, 4e6, 1e5
+#: Microseconds, fitted to an H100: for an SM to do a multiply-add, to load an element, and to write
+#: and read a partial sum; for a load to arrive, a launch, adding one part, and a byte of memory.
+_PRODUCT, _LOAD, _ROUND_TRIP = 1.4e-7, 1.8e-5, 4e-4
+_LATENCY, _LAUNCH, _PART, _BYTE = 1, 4, 0.015, 3.3e-7
 
 
 def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
@@ -44,17 +45,21 @@ def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
     return timer
 
 
-def counted_timer(tile: GemmTile, units: int) -> Timer:
-    """For PTX, which has no model: a rough count of the busiest SM's work."""
-    area = tile.m * tile.n
+def counted_timer(pipeline: ck.GemmPipeline, units: int) -> Timer:
+    """For PTX, which has no model: the busiest SM's work or its waits, beside the memory's."""
+    (height, width, depth), operand = pipeline.block, pipeline.a_dtype.itemsize
+    lds_bytes = pipeline.stages * (height + width) * depth * operand
+    resident = max(pipeline.target.unit.lds_bytes // lds_bytes, 1)
+    work = (_PRODUCT * height * width + _LOAD * (height + width)) * depth
 
     def timer(sizes: Sizes, tiles: int, parts: int) -> float:
-        work, rounds = (
-            (area + _LOAD * (tile.m + tile.n)) * (sizes.k or 1),
-            -(-tiles * parts // units),
-        )
+        batches, m, n, k = sizes
+        rounds, steps = -(-tiles * parts // units), -(-k // (depth * parts))
+        waits = -(-rounds // resident) * _LATENCY / max(pipeline.stages - 1, 1)
+        memory = min(tiles * (height + width), batches * (m + n)) * k * operand * _BYTE
+        time = math.hypot(steps * max(rounds * work, waits), memory) + _LAUNCH
         if parts == 1:
-            return rounds * work + _LAUNCH
-        return rounds * (work / parts + _ROUND_TRIP * area) + 2 * _LAUNCH + _PART * parts
+            return time
+        return time + rounds * _ROUND_TRIP * min(height, m) * width + _LAUNCH + _PART * parts
 
     return timer
