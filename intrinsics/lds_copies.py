@@ -31,6 +31,7 @@ from cktile_jit.targets import Target
 
 #: The most that a wait can leave. gfx9's counter holds one more, which means no wait.
 MOST_IN_FLIGHT = 62
+_BUFFER_POINTER = ir.PointerType(addrspace=8)
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,11 @@ class LdsCopy:
 def _buffer_load_lds(row: LdsCopy, hint: str | None, is_first: bool) -> Intrinsic:
     def emit(builder: ir.IRBuilder, target: Target, *operands: ir.Value) -> None:
         base, buffer, *offsets = operands
+        # Unless the buffer is a pointer, LLVM 23 takes any write to LDS for one to the buffer, and
+        # waits for every copy before it.
+        buffer = builder.inttoptr(builder.bitcast(buffer, ir.IntType(128)), _BUFFER_POINTER)
         operands = buffer, base, I32(row.bytes), *offsets, I32(0), cache_policy(target, hint)
-        copy = llvm.call(builder, "llvm.amdgcn.raw.buffer.load.lds", VOID, *operands)
+        copy = llvm.call(builder, "llvm.amdgcn.raw.ptr.buffer.load.lds", VOID, *operands)
         if is_first:
             let_accesses_await(copy)
         else:

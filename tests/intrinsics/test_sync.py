@@ -48,7 +48,7 @@ def test_only_the_full_barrier_may_wait_for_global_memory(compiler):
 @pytest.mark.parametrize(
     "compiler", ["gfx942", "gfx950", pytest.param("gfx950-rocm", marks=pytest.mark.numba_hip)]
 )
-def test_reading_one_copy_leaves_the_next_in_flight(compiler):
+def test_accesses_after_one_copy_leave_the_next_in_flight(compiler):
     copy, wait = lds_copies.lds_copies(target_of(compiler))[0].copy(), lds_copies.wait(1, 1)
 
     @njit
@@ -59,7 +59,7 @@ def test_reading_one_copy_leaves_the_next_in_flight(compiler):
         lds_copies.commit()
         wait()
         sync.lds_barrier()
-        return load_lds(advance(first, offset))
+        store_lds(advance(first, 2 * offset), load_lds(advance(first, offset)))
 
     (assembly,) = compiled(compiler, [[(from_buffer, (LDS, LDS, memory.BUFFER, types.int32))]])
     after_copies = assembly.rpartition("buffer_load")[2]

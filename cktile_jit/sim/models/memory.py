@@ -55,7 +55,7 @@ def _in_buffer(
     coherent = policy.register.constant == family_of(program.staged.target).bypass_policy
     access = Access(mode, nbytes, nbytes & -nbytes, coherent)
     addresses = buffers.addresses(
-        program, descriptor.registers, lane_offset.register, wave_offset.register, access
+        program, descriptor.regrouped(program, 32), lane_offset.register, wave_offset.register, access
     )
     return arrays.accessing(program, addresses, access)
 
@@ -160,7 +160,7 @@ def _copy_to_lds(
             memory.scatter(program, addresses, part, start)
 
 
-@model(rf"{BUFFER}load\.lds")
+@model(r"llvm\.amdgcn\.raw\.(?:ptr\.)?buffer\.load\.lds")
 def buffer_load_to_lds(program: Program, call: Call) -> None:
     """The wave gives one base. Each instruction is a group of its own, as `vmcnt` counts them."""
     descriptor, base, _, *offsets = call.operands[:5]
