@@ -30,6 +30,7 @@ from cktile_jit.pipelines.routes import (
     straight_route,
 )
 from cktile_jit.pipelines.scaled import ScaledPipeline, way_for
+from cktile_jit.pipelines.scaled_parts import Unpacker
 from cktile_jit.pipelines.scales import Format
 from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights, singly
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
@@ -80,6 +81,7 @@ __all__ = [
     "SplitSoftmax",
     "Stream",
     "ThinPipeline",
+    "Unpacker",
     "Walk",
     "accumulator_for",
     "asks_for",

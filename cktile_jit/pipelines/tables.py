@@ -110,6 +110,25 @@ FAMILIES = {
     "hopper": Family(_HOPPER, (16, 16), 132),
 }
 
+_RESCALED_CDNA = (
+    GemmTile(256, 128, 128, 8, 1, "ping_pong"),
+    GemmTile(128, 64, 128, 4, 1, "interleaved"),
+    *_small(256, 1),
+)
+_RESCALED_RDNA = (
+    GemmTile(128, 128, 64, 8, 1, room=Room.TO_TRANSPOSE),
+    GemmTile(128, 64, 64, 8, 1),
+    *_small(64, 1),
+)
+#: For loops that scale each group's sums, which takes registers, and LDS for the scales.
+RESCALED_TILES = (
+    {"ampere": _AMPERE}
+    | {"hopper": tuple(x.in_lockstep() if x.schedule == "asynchronous" else x for x in _HOPPER)}
+    | dict.fromkeys(("cdna2", "cdna3"), _RESCALED_CDNA)
+    | {"cdna4": (_CDNA4[0], GemmTile(256, 128, 128, 8, 2, "ping_pong"), *_CDNA4[1:])}
+    | dict.fromkeys(("rdna3", "rdna4"), _RESCALED_RDNA)
+)
+
 #: For types that no matrix instruction takes, on any target.
 PLAIN_TILES = GemmTile(128, 128, 64, 8, 2), GemmTile(64, 64, 64, 4, 2), GemmTile(16, 64, 128, 4, 2)
 

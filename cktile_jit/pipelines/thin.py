@@ -29,7 +29,7 @@ from cktile_jit.pipelines.streams import lies_along_k
 from cktile_jit.pipelines.tables import VECTOR_BYTES, GemmTile
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
 
-_SHORTEST_GROUP = 32
+SHORTEST_GROUP = 32
 #: For each type, a power of two whose last place is 1, its bits, and the bit that counts that 1.
 _OFFSETS = {"float16": (64, 0x5400, 4), "bfloat16": (128, 0x4300, 0)}
 
@@ -49,7 +49,7 @@ THIN_TILES = dict.fromkeys(("cdna2", "cdna3", "cdna4", "rdna4", "ampere", "hoppe
 def can_stream(a: Format, b: Format) -> bool:
     """Whether `ThinPipeline` takes these formats."""
     is_weights = a.dtype in HALVES and b.dtype not in HALVES
-    return is_weights and not a.varies and b.group >= _SHORTEST_GROUP
+    return is_weights and not a.varies and b.group >= SHORTEST_GROUP
 
 
 @dataclass(frozen=True, init=False)
@@ -69,12 +69,12 @@ class ThinPipeline:
         if not (isinstance(a, Format) and isinstance(b, Format) and can_stream(a, b)):
             raise ck.TileError(
                 "`ThinPipeline` takes the `Format`s of 16-bit activations, and of narrower weights "
-                f"in groups of {_SHORTEST_GROUP} or more, not {a!r} and {b!r}; see `ScaledPipeline`"
+                f"in groups of {SHORTEST_GROUP} or more, not {a!r} and {b!r}; see `ScaledPipeline`"
             )
         m, n, k = block = as_ints(block, "the block (m, n, k)", 1, 3)
-        if m % 16 or n % 16 or k % _SHORTEST_GROUP:
+        if m % 16 or n % 16 or k % SHORTEST_GROUP:
             raise ck.TileError(
-                f"the block {block} must be a multiple of (16, 16, {_SHORTEST_GROUP})"
+                f"the block {block} must be a multiple of (16, 16, {SHORTEST_GROUP})"
             )
         waves = 4 if waves is None else as_int(waves, "waves", 1)
         vars(self).update(formats=(a, b), block=block, waves=waves, target=ck.current_target())

@@ -274,7 +274,7 @@ def test_any_split(any_wave):
 
 @pytest.mark.parametrize("dtype", [ck.float16, ck.float8_e5m2], ids=str)
 def test_awkward_operands_are_packed_for_a_large_product(one_target, launched, monkeypatch, dtype):
-    monkeypatch.setattr("cktile_jit.ops.gemm.schedule._PACK_FROM_WORK", 1)
+    monkeypatch.setattr("cktile_jit.ops.gemm.packing._FROM_WORK", 1)
     assert_product(whole(2, 257, 67, dtype=dtype), whole(259, 67, dtype=dtype).T)
     assert [launch.name for launch in launched].count("pack_kernel") == 2
 

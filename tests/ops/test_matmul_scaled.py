@@ -3,7 +3,16 @@ import pytest
 
 import cktile_jit as ck
 from cktile_jit.ops import Quantised, matmul
-from tests.support.quantised import FP4, MX, fp8_of, packed, powers, spread, whole
+from tests.support.quantised import (
+    FP4,
+    MX,
+    copy_even_small_operands,
+    fp8_of,
+    packed,
+    powers,
+    spread,
+    whole,
+)
 
 
 def assert_scaled(a, b, a_block, b_block, scale=ck.float32, store=lambda x, axis: x, **options):
@@ -78,6 +87,32 @@ def test_misaligned_operands_and_a_split_k(target):
     with ck.simulate(target):
         assert_scaled(a, b.T, (1, 32), (32, 1), MX, split_k=3)
         assert_scaled(a, b.T, (1, 128), (128, 1), split_k=2)
+
+
+@pytest.mark.parametrize("target", ["gfx950"], indirect=True)
+def test_misaligned_bytes_meet_fp4(target):
+    a, b = whole(20, 256, dtype=FP4), whole(256, 25, dtype=ck.float8_e5m2)[:, 1:]
+    assert_scaled(a, b, (1, None), (None, 1))
+
+
+@pytest.mark.parametrize("target", ["gfx942"], indirect=True)
+@pytest.mark.parametrize("group, scale", [(32, MX), (128, ck.float32)], ids=str)
+def test_a_large_product_widens_its_operands_first(target, launched, monkeypatch, group, scale):
+    copy_even_small_operands(monkeypatch)
+    a, b = (whole(2, rows, 203, dtype=ck.float8_e4m3fn) for rows in (70, 20))
+    assert_scaled(a, b[0].T, (1, group), (group, 1), scale)
+    assert [launch.name for launch in launched].count("unpack_kernel") == 2
+
+
+@pytest.mark.parametrize(
+    "target, least", [("gfx942", 0.8), ("gfx950", 0.8), ("gfx1201", 0.65)], ids=str
+)
+def test_the_default_loop_for_block_scales_fits_its_registers(target, least):
+    a, scale = np.empty((4096, 4096), fp8_of(target)), np.empty((4096, 32), np.float32)
+    with ck.dry_run(target) as run:
+        matmul(a, a.T, a_scale=scale, b_scale=scale[:32])
+    (launch,) = run.launches
+    assert not launch.kernel.spills and launch.kernel.report().timing.matrix_use > least
 
 
 def test_batches_numbers_and_an_epilogue(one_target):

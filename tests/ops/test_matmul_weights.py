@@ -3,7 +3,16 @@ import pytest
 
 import cktile_jit as ck
 from cktile_jit.ops import Quantised, matmul
-from tests.support.quantised import FP4, MX, packed, powers, repeated, rng, whole
+from tests.support.quantised import (
+    FP4,
+    MX,
+    copy_even_small_operands,
+    packed,
+    powers,
+    repeated,
+    rng,
+    whole,
+)
 
 
 def weights(k, n, dtype, group, *, word=np.int32, order="C", scale=ck.float16, zero=True):
@@ -59,6 +68,28 @@ def test_other_packings(any_wave, rows, dtype, group, options):
     a = whole(rows, 432)
     got = matmul(a, b, out_dtype=ck.float32)
     np.testing.assert_allclose(got, a.astype(np.float64) @ values, atol=1e-6 * abs(got).max())
+
+
+@pytest.mark.parametrize("target", ["gfx1100"], indirect=True)
+def test_bytes_for_32_rows_where_both_halves_of_a_wave_hold_them(target):
+    assert_product(whole(32, 256), *weights(256, 48, ck.int8, 128, zero=None))
+
+
+@pytest.mark.parametrize(
+    "dtype, group, options",
+    [
+        (ck.uint4, 128, {}),
+        (FP4, 32, {"word": np.uint8, "order": "F", "scale": MX, "zero": None}),
+        (ck.int8, None, {"word": None, "zero": None}),
+    ],
+    ids=str,
+)
+def test_weights_that_many_rows_use_are_unpacked_first(
+    any_wave, launched, monkeypatch, dtype, group, options
+):
+    copy_even_small_operands(monkeypatch)
+    assert_product(whole(24, 200), *weights(200, 76, dtype, group, **options))
+    assert [launch.name for launch in launched] == ["unpack_kernel", "matmul_kernel"]
 
 
 def test_a_batch_of_rows_reads_the_weights_once():

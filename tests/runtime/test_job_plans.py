@@ -124,7 +124,7 @@ def test_numba_hip_arrays(stand_in, full_ways, name):
 
 
 def test_awkward_operands_are_packed_by_a_plan_too(on_torch, full_ways, launched, monkeypatch):
-    monkeypatch.setattr("cktile_jit.ops.gemm.schedule._PACK_FROM_WORK", 1)
+    monkeypatch.setattr("cktile_jit.ops.gemm.packing._FROM_WORK", 1)
     for n in (257, 259):
         full_ways.clear()
         a, b = random(n, n - 224), random(n - 224, n, seed=1)

@@ -40,3 +40,8 @@ def packed(elements, axis, word=np.uint8):
         codes = codes[..., 0::2] & 15 | codes[..., 1::2] << 4
     words = codes.view(word).swapaxes(axis, -1)
     return np.ascontiguousarray(words) if elements.flags.c_contiguous else words
+
+
+def copy_even_small_operands(monkeypatch):
+    for limit in ("_FROM_WORK", "_FROM_REUSE", "_WEIGHTS_FROM_REUSE"):
+        monkeypatch.setattr(f"cktile_jit.ops.gemm.packing.{limit}", 2)

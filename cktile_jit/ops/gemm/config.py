@@ -10,6 +10,8 @@ from cktile_jit.pipelines import Format, ScaledPipeline, ThinPipeline
 
 #: The waves of a block that only streams through memory, and its tile if it copies an operand.
 STREAM_WAVES, PACK_TILE = 4, (64, 64)
+#: The (rows, k) of a block that unpacks one.
+UNPACK_TILE = 64, 128
 #: A block that adds up the parts of a split K takes this many sums, and loads this many at once.
 SUM_AREA, PARTS_IN_FLIGHT = 1024, 8
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import cktile_jit as ck
 from cktile_jit import pipelines
-from cktile_jit.ops.gemm.config import PACK_TILE, PARTS_IN_FLIGHT, STREAM_WAVES, Product, piece_of
+from cktile_jit.ops.gemm.config import PARTS_IN_FLIGHT, STREAM_WAVES, Product, piece_of
 from cktile_jit.ops.gemm.ending import Epilogue, finish
 from cktile_jit.ops.gemm.problem import Axes
 from cktile_jit.ops.gemm.types import total_type
-from cktile_jit.ops.gemm.views import matrix_for, matrix_of, with_axes
+from cktile_jit.ops.gemm.views import matrix_for, matrix_of, place_in_rows, tile_counts, with_axes
 from cktile_jit.pipelines import first_rows
 
 view = ck.make_naive_tensor_view
@@ -50,7 +50,7 @@ def sum_parts_kernel(
 ) -> None:  # fmt: skip
     """Add up the parts of a split K, always in one order, so that results repeat bit for bit."""
     (count, tiles, *_), piece = parts.shape, piece_of(tile)
-    (number,), corner = _place_in_rows(parts.shape[1:], piece)
+    (number,), corner = place_in_rows(parts.shape[1:], piece)
     waves = min(STREAM_WAVES, math.prod(piece) // ck.get_warp_size())
     distribution = ck.coalesced_distribution(piece, parts.dtype, waves)
     total = ck.full(distribution, 0, sums)
@@ -91,24 +91,6 @@ def grouped_kernel(
         total = total_type(sums.dtype, bias.dtype, out.dtype, epilogue is not None)
         sums = sums.astype(total) + row.astype(total)[None, :]
     finish(sums, first_rows(view(out), tile.end), (0, x0, x1, x2, x3), (), origin, axes, epilogue)
-
-
-@ck.tile_kernel
-def pack_kernel(operand: Any, packed: Any, *, by_columns: bool) -> None:
-    """Copy an operand to aligned rows, which end in zeros, and widen it if `packed` is wider."""
-    if packed.dtype != operand.dtype:
-        ck.note_fallback(
-            f"the target has no matrix instruction for {operand.dtype}, "
-            f"so `matmul` widens it, exactly, to {packed.dtype}"
-        )
-    views = view(operand), view(packed)
-    batch, origin = _place_in_rows(packed.shape, PACK_TILE)
-    source, destination = (
-        ck.make_tile_window(matrix_of(v, batch), PACK_TILE, origin) for v in views
-    )
-    rows = ck.coalesced_distribution(PACK_TILE, packed.dtype, STREAM_WAVES)
-    tile = ck.load_tile(source, rows.permuted((1, 0)) if by_columns else rows)
-    ck.store_tile(destination, ck.convert_tile(tile.astype(packed.dtype), rows))
 
 
 def _matrices(batch: Sequence[Any], a: Any, b: Any, *scales: Any) -> list[Any]:
@@ -152,18 +134,8 @@ def _place(
     out: Any, missing: Sequence[int], tile: Sequence[int], number: Any, among_last: Any = None
 ) -> tuple[Any, tuple[Any, Any]]:
     """The batch index and origin of a tile. It may be numbered among so many of the last."""
-    counts = _counts(with_axes(view(out), missing).lengths, tile)
+    counts = tile_counts(with_axes(view(out), missing).lengths, tile)
     if among_last is not None:
         number = ck.assume(math.prod(counts) - among_last + number, low=0, high=2**31 - 1)
     *batch, row, column = pipelines.place_tile(counts, number)
     return batch, (row * tile[0], column * tile[1])
-
-
-def _place_in_rows(shape: Sequence[Any], tile: Sequence[int]) -> tuple[Any, tuple[Any, Any]]:
-    """This block's batch index and origin, with tiles in row-major order."""
-    *batch, row, column = pipelines.unravel(ck.block_id(0), _counts(shape, tile))
-    return batch, (row * tile[0], column * tile[1])
-
-
-def _counts(shape: Sequence[Any], tile: Sequence[int]) -> list[Any]:
-    return [*shape[:-2], *map(ck.ceil_div, shape[-2:], tile)]

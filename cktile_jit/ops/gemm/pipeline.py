@@ -11,7 +11,7 @@ from cktile_jit.ops.gemm.plan import choose
 from cktile_jit.ops.gemm.problem import Sizes
 from cktile_jit.ops.gemm.quantised import Stored
 from cktile_jit.pipelines import FAMILIES, Format, for_target, way_for
-from cktile_jit.pipelines.thin import THIN_TILES, can_stream
+from cktile_jit.pipelines.thin import SHORTEST_GROUP, THIN_TILES, can_stream
 
 #: A step this deep suits every instruction that takes scales or fp4, and the usual groups.
 _DEPTH = 128
@@ -47,7 +47,7 @@ def _choose_scaled(
     )
     a, b = (
         each.source._replace(
-            dtype=dtype, is_costly=is_costly or each.dtype != multiplied, has_scales=is_rescaled
+            dtype=dtype, is_costly=is_costly or each.dtype != multiplied, is_rescaled=is_rescaled
         )
         for each, dtype, multiplied in zip(stored, way.stand_ins, way.dtypes, strict=True)
     )
@@ -56,7 +56,11 @@ def _choose_scaled(
     config, split = choose(target, a, b, sizes._replace(k=sizes.k // way.packing), asked, split_k)
     m, n, k = config.block or ()
     k *= way.packing
-    if not asked.block and a.dtype.itemsize == 1 and (way.name != "plain" or way.packing > 1):
+    if (
+        not asked.block
+        and a.dtype.itemsize == 1
+        and (way.name != "plain" or way.dtypes != way.stand_ins)
+    ):
         k = max(k, _DEPTH)
     return config._replace(block=(m, n, k)), split
 
@@ -70,7 +74,7 @@ def _choose_thin(
     counts = [batches * -(-m // tile.m) * -(-n // tile.n) for tile in tiles]
     place = next((place for place, count in enumerate(counts) if 4 * count >= 3 * units), -1)
     tile, blocks = tiles[place], max(counts[place], 1)
-    depth = tile.k_bytes * 8 // bit_width(weights.dtype)
+    depth = max(tile.k_bytes * 8 // bit_width(weights.dtype), SHORTEST_GROUP)
     config = Config(asked.block or (tile.m, tile.n, depth), asked.waves or tile.waves)
     most = max(k // (2 * depth * tile.waves), 1)
     return config, Split(split_k or (1 if asked.block else max(min(units // blocks, most), 1)))

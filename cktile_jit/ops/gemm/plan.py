@@ -19,6 +19,7 @@ from cktile_jit.pipelines import (
     instructions_for,
     nearest_tile,
 )
+from cktile_jit.pipelines.tables import RESCALED_TILES
 from cktile_jit.timing import card_of
 
 #: The shortest run of K that is worth a block of its own.
@@ -52,6 +53,7 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     """The family's tiles that these operands leave the registers for, and the caller allows."""
     ops, widened = instructions_for(target, a.dtype, b.dtype)
     tiles = for_target(FAMILIES, target).tiles if ops else PLAIN_TILES
+    tiles = for_target(RESCALED_TILES, target) if a.is_rescaled else tiles
     itemsize = (widened or a.dtype).itemsize
     is_crowded = any(source.is_large or source.is_costly for source in (a, b))
     # Narrow loads take a register and an address for each element, and sums of doubles take two.
@@ -62,11 +64,6 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
         tiles = tuple(tile for tile in tiles if tile.room >= Room.PLENTY)
     elif not a.along_k:
         tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_TRANSPOSE)
-    if a.has_scales:
-        tiles = tuple(x.in_lockstep() if x.schedule == "asynchronous" else x for x in tiles)
-        tiles = tuple(
-            x._replace(n=x.n // 2) if x.stage_bytes >= target.lds_bytes else x for x in tiles
-        )
     if asked.block:
         m, n, k = asked.block
         return (nearest_tile(tiles, m, n, k * itemsize),)
@@ -127,7 +124,7 @@ def _choose_tile(
             least, best = time, (tile, split_k or 1, 0)
         # Tiles that would leave units idle in the last round may be split, to fill one or two.
         rounds, rest = divmod(blocks, units)
-        if split_k or not rest or rounds > _MOST_ROUNDS or (rounds and 2 * rest > units):
+        if split_k or not rest or rounds > _MOST_ROUNDS or (rounds and 3 * rest > units):
             continue
         whole = blocks - rest
         before = whole and timer(sizes, whole, 1)

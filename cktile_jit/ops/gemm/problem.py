@@ -38,8 +38,8 @@ class Source(NamedTuple):
     is_large: bool = False
     #: Whether unpacking it, or its scales, take many registers.
     is_costly: bool = False
-    #: Whether scales pass through LDS beside it.
-    has_scales: bool = False
+    #: Whether the loop scales each group's sums.
+    is_rescaled: bool = False
 
 
 class Sizes(NamedTuple):

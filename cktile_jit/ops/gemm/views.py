@@ -1,4 +1,4 @@
-"""The matrices in arrays of any rank, by NumPy's rules."""
+"""The matrices in arrays of any rank, by NumPy's rules, and their tiles."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import cktile_jit as ck
+from cktile_jit import pipelines
 
 
 def matrix_for(array: Any, batch: Sequence[Any]) -> Any:
@@ -33,3 +34,14 @@ def with_axes(view: ck.TensorView, axes: Sequence[int]) -> ck.TensorView:
     lower = [*range(view.ndim), *[()] * len(new)]
     upper = [*(dim for dim in range(ndim) if dim not in new), *new]
     return ck.transform_tensor_view(view, transforms, lower, upper)
+
+
+def place_in_rows(shape: Sequence[Any], tile: Sequence[int]) -> tuple[Any, tuple[Any, Any]]:
+    """This block's batch index and origin, with tiles in row-major order."""
+    *batch, row, column = pipelines.unravel(ck.block_id(0), tile_counts(shape, tile))
+    return batch, (row * tile[0], column * tile[1])
+
+
+def tile_counts(shape: Sequence[Any], tile: Sequence[int]) -> list[Any]:
+    """The batches, and the rows and columns of tiles."""
+    return [*shape[:-2], *map(ck.ceil_div, shape[-2:], tile)]

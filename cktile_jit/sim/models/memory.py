@@ -55,7 +55,11 @@ def _in_buffer(
     coherent = policy.register.constant == family_of(program.staged.target).bypass_policy
     access = Access(mode, nbytes, nbytes & -nbytes, coherent)
     addresses = buffers.addresses(
-        program, descriptor.regrouped(program, 32), lane_offset.register, wave_offset.register, access
+        program,
+        descriptor.regrouped(program, 32),
+        lane_offset.register,
+        wave_offset.register,
+        access,
     )
     return arrays.accessing(program, addresses, access)
 
