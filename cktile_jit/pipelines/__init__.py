@@ -2,6 +2,7 @@
 
 from cktile_jit.pipelines.attention import AttentionPipeline, copied_width
 from cktile_jit.pipelines.attention_backward import NOTES, AttentionBackwardPipeline
+from cktile_jit.pipelines.attention_backward_asynchronous import backward_pipeline
 from cktile_jit.pipelines.attention_backward_tables import (
     BackwardTile,
     attention_backward_tiles,
@@ -88,6 +89,7 @@ __all__ = [
     "attention_backward_tiles",
     "attention_outline",
     "attention_tiles",
+    "backward_pipeline",
     "block_by_chiplet",
     "can_go_straight",
     "check_schedule",

@@ -20,6 +20,8 @@ class BackwardTile(NamedTuple):
     held_in: str = "registers"
     #: Whether dK and dV take a launch each, since both would not fit in registers.
     apart: bool = False
+    #: Whether the products read LDS themselves, as `BlockGemm`'s do. The own rows then stay there.
+    asynchronous: bool = False
     #: The rest are as in `AttentionTile`, whose `key_run` is `run`.
     direct: bool = False
     run: int = 8
@@ -35,6 +37,7 @@ _mfma = partial(BackwardTile, run=4, pad=8)
 _cdna4 = partial(BackwardTile, direct=True)
 _wmma = partial(BackwardTile, pad=8)
 _nvidia = partial(BackwardTile, direct=True, pad=8, transposed_c=False)
+_hopper = partial(BackwardTile, held_in="lds", asynchronous=True)
 _plain = partial(BackwardTile, run=4, plain=True, held_in="memory")
 
 _Tiles = dict[int, tuple[BackwardTile, BackwardTile]]
@@ -69,7 +72,10 @@ TILES: dict[str, _Tiles] = {
         256: (_wmma(8, 16, 16, "memory"), _wmma(8, 16, 16, "memory", apart=True)),
     },
     "ampere": _NVIDIA,
-    "hopper": _NVIDIA,
+    "hopper": {
+        128: (_hopper(4, 16, 64), _hopper(4, 16, 64)),
+        256: (_hopper(4, 16, 32), _hopper(4, 16, 32, apart=True)),
+    },
 }
 
 _CDNA_FLOAT32: _Tiles = {

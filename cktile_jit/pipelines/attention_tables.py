@@ -97,7 +97,13 @@ TILES: dict[str, tuple[AttentionTile, ...]] = {
         AttentionTile(4, 16, 16, q_in_lds=True, pad=8),
     ),
     "ampere": (*_NVIDIA, _nvidia(8, 16, 32)),
-    "hopper": (_NVIDIA[0], _hopper(4, 16, 64, max_head=64), _hopper(8, 16, 64)),
+    "hopper": (
+        _NVIDIA[0],
+        _hopper(4, 16, 64, max_head=64),
+        _hopper(4, 16, 64, max_head=128, max_seq=512),
+        _hopper(8, 16, 128, max_head=128),
+        _hopper(8, 16, 32),
+    ),
 }
 
 _CDNA_FLOAT32 = _mfma(4, 16, 32, max_head=128), _mfma(4, 16, 16, registers=None)

@@ -19,9 +19,9 @@ from cktile_jit.ops.flash.statistics import by_query
 from cktile_jit.ops.scalars import is_given
 from cktile_jit.pipelines import (
     NOTES,
-    AttentionBackwardPipeline,
     BackwardTile,
     OnePassBackwardPipeline,
+    backward_pipeline,
     copied_width,
     singly,
     store_shuffled,
@@ -111,7 +111,7 @@ def dq_kernel(
         mask, slopes, seed, query_bounds, key_bounds, key_starts, entries,
         table0, table1, table2, table3, scale, cap, left, right, probability, appended,
     )  # fmt: skip
-    pipeline = AttentionBackwardPipeline(q.dtype, options.heads, tile)
+    pipeline = backward_pipeline(q.dtype, options.heads, tile)
     rows = pipeline.scores.lengths[0]
     batch, head, first = _place(blocks, q.shape[1], rows, last_first=True)
     queries, keys = Queries(q, query_bounds, batch), Keys(k, rules, options, batch)
@@ -139,7 +139,7 @@ def dq_kernel(
     own = [own_rows(x, width) for x, (_, width) in zip((q, grad), pipeline.own, strict=True)]
     sums, _ = pipeline(own, windows, scoring.steps, weigh, wanted=(True, False))
     sums *= scoring.scale * 2.0**-lift
-    ck.store_tile(own_rows(dq, sums.lengths[1]), sums.astype(dq.dtype))
+    store_shuffled(own_rows(dq, sums.lengths[1]), sums.astype(dq.dtype))
 
 
 @ck.tile_kernel
@@ -158,7 +158,7 @@ def dkv_kernel(
         mask, slopes, seed, query_bounds, key_bounds, key_starts, entries,
         table0, table1, table2, table3, scale, cap, left, right, probability, appended,
     )  # fmt: skip
-    kind = OnePassBackwardPipeline if is_given(shares) else AttentionBackwardPipeline
+    kind = OnePassBackwardPipeline if is_given(shares) else backward_pipeline
     pipeline: Any = kind(q.dtype, options.heads, tile)
     rows, group = pipeline.scores.lengths[0], options.group
     batch, shared, first = _place(blocks, k.shape[1], rows)
@@ -213,7 +213,7 @@ def dkv_kernel(
             window = own_rows(array, sums.lengths)
         else:
             continue
-        ck.store_tile(window, (sums * (factor * 2.0**-lift)).astype(array.dtype))
+        store_shuffled(window, (sums * (factor * 2.0**-lift)).astype(array.dtype))
 
 
 def _share(

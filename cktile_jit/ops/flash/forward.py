@@ -12,7 +12,7 @@ from cktile_jit.ops.flash.scoring import Scoring, rate_of
 from cktile_jit.ops.flash.sequences import Keys, Queries
 from cktile_jit.ops.flash.statistics import by_query, inverse, statistics_of
 from cktile_jit.ops.scalars import is_given
-from cktile_jit.pipelines import AttentionPipeline, AttentionTile
+from cktile_jit.pipelines import AttentionPipeline, AttentionTile, store_shuffled
 
 
 @ck.tile_kernel
@@ -84,7 +84,7 @@ def forward_kernel(
             ck.store_tile(own_rows(parts, 1, column), values[:, None])
         return
     means = sums * (inverse(totals) * gain)[:, None]
-    ck.store_tile(own_rows(out, options.heads[1]), means.astype(out.dtype))
+    store_shuffled(own_rows(out, options.heads[1]), means.astype(out.dtype))
     if is_given(statistics):
         for kind, values in enumerate(statistics_of(softmax.top, totals * excess, scoring.rate)):
             ck.store_tile(own_rows(by_query(statistics), 1, kind), values[:, None])

@@ -6,9 +6,8 @@ import math
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit import pipelines
 from cktile_jit.ops.flash.parts import own_part
-from cktile_jit.pipelines import AttentionPipeline, AttentionTile
+from cktile_jit.pipelines import AttentionPipeline, AttentionTile, store_shuffled
 
 
 class Variant(NamedTuple):
@@ -86,7 +85,7 @@ def attention_kernel(
             ck.store_tile(own_rows(parts, 1, column), values[:, None])
     else:
         window = own_rows(ck.make_naive_tensor_view(out), variant.heads[1])
-        pipelines.store_shuffled(window, softmax.normalise(acc).astype(out.dtype))
+        store_shuffled(window, softmax.normalise(acc).astype(out.dtype))
 
 
 def _own_keys(end: Any, bn: int, out: Any, variant: Variant) -> tuple[Any, Any]:

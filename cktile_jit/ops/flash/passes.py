@@ -145,6 +145,8 @@ def _dtype(dtype: Any) -> DType:
 def _forward_tile(
     target: ck.Target, dtype: DType, head: int, rows: int, overlaps: bool
 ) -> AttentionTile:
-    """Ping-pong has registers to spare for no option but a window."""
+    """The fastest tiles have registers to spare for no option but a window."""
     tile = next(tile for tile in attention_tiles(target, dtype, head) if rows <= tile.max_seq)
-    return tile if overlaps or tile.schedule != "ping_pong" else tile._replace(schedule="lockstep")
+    if tile.schedule == "asynchronous":
+        return tile if overlaps else tile._replace(keys=min(tile.keys, 64))
+    return tile if overlaps else tile._replace(schedule="lockstep")
