@@ -48,6 +48,20 @@ class GemmPipeline:
     `schedule` ("lockstep", "ping_pong", "interleaved" or "asynchronous") default to what suits the
     target, or to those of the tile `like`. `.a` and `.b` are the distributions in which gather
     windows are read, and `.c` is that of the sums.
+
+    Example:
+
+        @ck.tile_kernel
+        def gram(x, out):
+            rows = ck.make_tile_window(ck.make_naive_tensor_view(x), (64, 32), (0, 0))
+            pipeline = ck.GemmPipeline(x.dtype, x.dtype, (64, 64, 32))
+            sums = pipeline(rows, rows, ck.ceil_div(x.shape[1], 32))
+            result = ck.make_tile_window(ck.make_naive_tensor_view(out), (64, 64), (0, 0))
+            ck.store_tile(result, sums)
+
+        out = np.empty((50, 50), np.float32)
+        gram[1](np.ones((50, 200), np.float16), out)
+        assert (out == 200).all()
     """
 
     a_dtype: DType
