@@ -40,6 +40,20 @@ def samples(dtype):
     return np.concatenate([numbers.astype(dtype), anything.view(dtype)])
 
 
+MAY_GIVE_NAN = [
+    "log",
+    "log2",
+    "sqrt",
+    "rsqrt",
+    "power",
+    "divide",
+    "fast_log2",
+    "fast_rsqrt",
+    "remainder",
+    "floor_divide",
+]
+
+
 def operands_for(name, dtypes, count):
     rng = np.random.default_rng(list(name.encode()))
     return [rng.choice(samples(each), count) for each in dtypes]
@@ -57,7 +71,11 @@ def test_every_instruction_is_interpreted_as_it_runs(dtype):
     results = evaluate(calls.values(), target)
     for (name, (function, *arrays)), run in zip(calls.items(), results, strict=True):
         got = [interpret(function, target, run.dtype, *row) for row in zip(*arrays, strict=True)]
-        assert_same(np.array(got, run.dtype), run, f"{name} of {arrays}")
+        got = np.array(got, run.dtype)
+        if dtype == ck.float4_e2m1fn and name in MAY_GIVE_NAN:
+            # It has no NaN, and takes a zero by the NaN's sign, which IEEE 754 leaves open.
+            got, run = (x.astype(np.float32) + 0 for x in (got, run))
+        assert_same(got, run, f"{name} of {arrays}")
 
 
 @every_dtype

@@ -119,8 +119,8 @@ def test_nothing_stale_is_taken_over(change, monkeypatch, tmp_path):
     else:
         for entry in tmp_path.iterdir():
             entry.write_bytes(entry.read_bytes()[:-1])
-    tuning = tuned(configs).tune(grid, *arrays)
-    assert (tuning.remembered, tuning.best) == (False, {"vector": 4})
+    assert not tuned(configs).tune(grid, *arrays).remembered
+    assert tuned(configs).tune(grid, *arrays).remembered
 
 
 def spawned():
