@@ -59,7 +59,7 @@ INTRODUCED_BY = {"Elementwise functions": "tile.maths", "Scheduling hints": "til
 
 #: What `ck` gives but does not name, by section.
 UNNAMED = {
-    "Targets and errors": "targets.ComputeUnit",
+    "Targets and errors": "families.schema.family.ComputeUnit",
     "Descriptors": "layout.banks.bank_rule layout.banks.BankRule layout.banks.conflict_cycles",
     "Simulating": "runtime.simulation.Launch sim.profile.LineProfile",
     "Inspecting": "backends.toolchain.Resources timing.occupancy.Occupancy report.mix.Mix",
@@ -93,10 +93,10 @@ RESULTS = """BankRule Card CompiledKernel ComputeUnit CooperativeLoad Distribute
     TensorView TileWindow Timing Trial TunedKernel Tuning"""
 
 #: Members that only the compiler uses.
-INTERNAL = """address anchors asm_with_sites bind buffer_flags but cache_policies carried
+INTERNAL = """address anchors asm_with_sites bind but carried
     check_assumptions checked compact facts fields_of gathered ir is_alias launch_timing linked
-    loaded locate outer_axes owners panels refusal simulator stands_for tallies triple unwrapped
-    DistributedTensor.registers Scalar.count TensorView.space"""
+    loaded locate outer_axes owners panels refusal simulator stands_for tables tallies triple
+    unwrapped DistributedTensor.registers Scalar.count TensorView.space"""
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def buffer_atomic(op: str, dtype: DType, count: int = 1) -> Intrinsic:
     def emit(builder: ir.IRBuilder, target: Target, value: ir.Value, *place: ir.Value) -> ir.Value:
         kind = llvm.vector(llvm.BFLOAT, count) if name_of(dtype) == "bfloat16" else value.type
         name = f"llvm.amdgcn.raw.buffer.atomic.{prefix}{op}.{llvm.suffix(kind)}"
-        operands = builder.bitcast(value, kind), *place, I32(target.cache_policies[-1])
+        operands = builder.bitcast(value, kind), *place, I32(target.tables.cache_policies[-1])
         return builder.bitcast(llvm.call(builder, name, kind, *operands), value.type)
 
     register = register_type(dtype, count)

@@ -149,7 +149,9 @@ def _describe(builder: ir.IRBuilder, target: Target, base: ir.Value, nbytes: ir.
     address = builder.ptrtoint(base, I64)
     # Above the address's 48 bits lie the stride and the swizzle, which must be zero.
     high = builder.and_(builder.trunc(builder.lshr(address, I64(32)), I32), I32(0xFFFF))
-    return llvm.pack(builder, [builder.trunc(address, I32), high, nbytes, I32(target.buffer_flags)])
+    return llvm.pack(
+        builder, [builder.trunc(address, I32), high, nbytes, I32(target.tables.buffer_flags)]
+    )
 
 
 #: `make_buffer(pointer, nbytes)`, both the same in all lanes. Past `nbytes`, loads give zero and
@@ -170,7 +172,7 @@ def _rebased(builder: ir.IRBuilder, buffer: ir.Value, nbytes: ir.Value) -> ir.Va
 
 def cache_policy(target: Target, hint: str | None) -> ir.Constant:
     """The last operand of a buffer instruction."""
-    return I32(0 if hint is None else target.cache_policies[CACHE_HINTS.index(hint)])
+    return I32(0 if hint is None else target.tables.cache_policies[CACHE_HINTS.index(hint)])
 
 
 @cache

@@ -74,7 +74,7 @@ def _full_barrier(builder: ir.IRBuilder, target: Target) -> None:
 def _store_nowhere(builder: ir.IRBuilder, target: Target) -> None:
     # RDNA3's wait for stores has no intrinsic. LLVM keeps the fence's own if it sees a store in
     # flight, so here is one, to a buffer of no bytes.
-    nowhere = llvm.vector(I32, 4)([0, 0, 0, target.buffer_flags])
+    nowhere = llvm.vector(I32, 4)([0, 0, 0, target.tables.buffer_flags])
     llvm.call(builder, "llvm.amdgcn.raw.buffer.store.i32", VOID, I32(0), nowhere, *[I32(0)] * 3)
 
 

@@ -21,7 +21,7 @@ def test_features_find_their_targets():
 @pytest.mark.parametrize("target", TARGETS.values(), ids=str)
 def test_a_row_is_consistent(target):
     assert ("amdgcn" in target.features) != ("ptx" in target.features)
-    assert ("buffer" in target.features) == bool(target.buffer_flags)
+    assert ("buffer" in target.features) == bool(target.tables.buffer_flags)
     assert not {"fp8_fnuz", "fp8_ocp"} <= target.features
 
 

@@ -6,7 +6,6 @@ operands   the registers that an AMDGPU instruction reads and writes
 flow       the control-flow graph, and facts carried round it
 loops      the loops in that graph
 rules      what is checked, in words, with sources
-families   each family's counters and wait states
 legible    what the searches would misread
 counters, masks, spacing, registers
            the four searches

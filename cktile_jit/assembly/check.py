@@ -6,13 +6,12 @@ import re
 from typing import NamedTuple
 
 from cktile_jit.assembly.counters import find_missing_waits
-from cktile_jit.assembly.families import FAMILIES
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.legible import find_illegible
 from cktile_jit.assembly.masks import find_lanes_off
 from cktile_jit.assembly.reader import read_assembly
 from cktile_jit.assembly.registers import find_misread_operands
-from cktile_jit.assembly.rules import Finding, Hazard
+from cktile_jit.assembly.rules import Finding, Hazard, rules_of
 from cktile_jit.assembly.spacing import find_short_gaps
 from cktile_jit.errors import TileError
 from cktile_jit.module import NOTE, Note
@@ -90,7 +89,7 @@ def pad_and_check(asm: str, target: Target) -> Checked:
 
 
 def _padding(states: int, target: Target) -> str:
-    if FAMILIES[target.family].spacers == "v_":
+    if rules_of(target).spacers == "v_":
         nops = ["v_nop"] * states
     else:
         nops = [f"s_nop {min(left, _LONGEST_NOP) - 1}" for left in range(states, 0, -_LONGEST_NOP)]
@@ -98,8 +97,7 @@ def _padding(states: int, target: Target) -> str:
 
 
 def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
-    if target.family not in FAMILIES:
-        raise TileError(f"only AMD's assembly can be checked, and {target} is not an AMD target")
+    family = rules_of(target)
     if not isinstance(asm, str):
         raise TileError(f"the assembly must be text, such as a kernel's `.asm`, not {type(asm)}")
     stated = _STATED_TARGET.findall(asm)
@@ -110,7 +108,7 @@ def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
     for name in set(stated) - {target.name}:
         if name not in TARGETS or TARGETS[name].family != target.family:
             raise TileError(f"this assembly is for {name}, whose rules are not those of {target}")
-    listing, family = read_assembly(asm, target, with_notes=True), FAMILIES[target.family]
+    listing = read_assembly(asm, target, with_notes=True)
     if not listing.instructions:
         raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
     code = Code(listing)

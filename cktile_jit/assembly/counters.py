@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from cktile_jit.assembly.families import COPY, DEVICE_ACCESS, LDS_ACCESS, LDS_STORE, Family
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.operands import Operation, halves_used, name_of
 from cktile_jit.assembly.rules import Finding
+from cktile_jit.families.schema.rules import COPY, DEVICE_ACCESS, LDS_ACCESS, LDS_STORE, Rules
 from cktile_jit.module import Note
 
 #: For each queue, the age of each instruction in flight.
@@ -26,7 +26,7 @@ _BARRIER = r"s_barrier(_signal\w*)?$"
 _BARRIER_SOURCE = "llvm#220357"
 
 
-def find_missing_waits(code: Code, family: Family) -> Iterable[Finding]:
+def find_missing_waits(code: Code, family: Rules) -> Iterable[Finding]:
     search = _Search(code, family)
     nothing: Ages = tuple({} for _ in family.queues)
     code.settle(nothing, search.run, _merge)
@@ -34,7 +34,7 @@ def find_missing_waits(code: Code, family: Family) -> Iterable[Finding]:
     return search.found.values()
 
 
-def limits_of(wait: Operation, family: Family) -> list[tuple[int, int]]:
+def limits_of(wait: Operation, family: Rules) -> list[tuple[int, int]]:
     """The queues that a wait ends accesses of, each with how many it leaves."""
     text = " ".join(wait.operands)
     counts = {name: int(count, 0) for name, count in _COUNT.findall(text)}
@@ -59,7 +59,7 @@ def _merge(known: Ages, arriving: Ages) -> Ages:
 
 
 class _Search:
-    def __init__(self, code: Code, family: Family) -> None:
+    def __init__(self, code: Code, family: Rules) -> None:
         self.code, self.family = code, family
         self.found: dict[tuple[str, int], Finding] = {}
         self.joins: dict[str, list[int]] = {}

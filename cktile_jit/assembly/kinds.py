@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from cktile_jit.targets import AMDGCN, NVPTX
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 
 MATRIX = "matrix"
 LDS_KINDS = ("LDS read", "LDS write", "load to LDS")

@@ -5,23 +5,24 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from cktile_jit.assembly.families import FAMILIES, Family
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.rules import Finding
+from cktile_jit.families import FAMILIES
+from cktile_jit.families.schema.rules import Rules
 
 _NUMBER = r"(0x[\da-fA-F]+|0|[1-9]\d*)"
 _COUNTS = re.compile(rf"\w+ (([a-z]+cnt\({_NUMBER}\)[ ,&]*)+|(null, ?)?{_NUMBER})")
-_WAITS = "|".join(name for family in FAMILIES.values() for name in family.waits)
+_WAITS = "|".join(name for x in FAMILIES.values() if x.rules for name in x.rules.waits)
 #: A name or a sum in brackets, a list of registers, or an AGPR's other spelling.
 _ODD_REGISTER = re.compile(r"\[(?:(?<=\b[sva]\[)(?!\d+(?::\d+)?\])|(?=[sva]\d))| acc[\d\[]")
 
 
-def find_illegible(code: Code, family: Family) -> Iterator[Finding]:
+def find_illegible(code: Code, family: Rules) -> Iterator[Finding]:
     for at, detail in _reasons(code, family):
         yield Finding("illegible", at, detail, "this checker")
 
 
-def _reasons(code: Code, family: Family) -> Iterator[tuple[int, str]]:
+def _reasons(code: Code, family: Rules) -> Iterator[tuple[int, str]]:
     for at in code.lost_jumps:
         yield at, "jumps to a place that has no label in this text"
     for at in code.find(rf"({_WAITS}|s_nop)$"):

@@ -10,10 +10,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
 
-from cktile_jit.assembly.families import COOPERATIVE
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.operands import EXEC, SCALARS
 from cktile_jit.assembly.rules import Finding
+from cktile_jit.families.schema.rules import COOPERATIVE
 from cktile_jit.module import Note
 
 _SOURCE = "llvm#142962, llvm#165602, llvm#178627"

@@ -6,8 +6,9 @@ import re
 from typing import NamedTuple
 
 from cktile_jit.assembly import kinds
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.module import NOTE
-from cktile_jit.targets import AMDGCN, NVPTX, Target
+from cktile_jit.targets import Target
 
 _COMMENT = {AMDGCN: ";", NVPTX: "//"}
 #: What may span lines and holds no code. A comment of one line may hold the start of either.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from cktile_jit.assembly.families import Family
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.operands import VECTORS, Operation, registers_in
 from cktile_jit.assembly.rules import Finding
+from cktile_jit.families.schema.rules import Rules
 
 _BLOCK_IDS = registers_in("ttmp7")
 
@@ -40,7 +40,7 @@ def _mixed_block_ids(code: Code) -> Iterator[tuple[int, str]]:
 _SEARCHES = {"scale-register": _scales_outside_vectors, "block-id": _mixed_block_ids}
 
 
-def find_misread_operands(code: Code, family: Family) -> Iterator[Finding]:
+def find_misread_operands(code: Code, family: Rules) -> Iterator[Finding]:
     for rule, source in family.operand_rules:
         for at, detail in _SEARCHES[rule](code):
             yield Finding(rule, at, detail, source)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cktile_jit.errors import Location
+from cktile_jit.errors import Location, TileError
+from cktile_jit.families.schema.rules import Rules
+from cktile_jit.targets import Target
 
 RULES = {
     "load-wait": "a register may not be used before the wait for the load that fills it",
@@ -55,3 +57,10 @@ class Hazard(NamedTuple):
             f"{self.rule}: {RULES[self.rule]} ({self.source}). "
             f"At line {self.line} of the assembly, `{self.instruction}` {self.detail}"
         )
+
+
+def rules_of(target: Target) -> Rules:
+    """Its family's counters and wait states."""
+    if target.tables.rules is None:
+        raise TileError(f"only AMD's assembly can be checked, and {target} is not an AMD target")
+    return target.tables.rules

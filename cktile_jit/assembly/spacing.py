@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cktile_jit.assembly.families import Family, Gap, Part
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.operands import EXEC, M0, SCALARS, VECTORS, Operation, name_of
 from cktile_jit.assembly.rules import Finding
+from cktile_jit.families.schema.rules import Gap, Part, Rules
 
 
 def _is_sparse(product: Operation) -> bool:
@@ -47,7 +47,7 @@ _PARTS: dict[Part, Callable[[Operation], int]] = {
 }
 
 
-def find_short_gaps(code: Code, family: Family) -> Iterable[Finding]:
+def find_short_gaps(code: Code, family: Rules) -> Iterable[Finding]:
     operations = code.operations
     lengths = [0] * len(operations)
     for at in code.find(family.spacers):

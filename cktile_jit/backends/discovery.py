@@ -12,8 +12,9 @@ from cktile_jit.backends import rocm
 from cktile_jit.backends.driver import Device, Driver
 from cktile_jit.backends.toolchain import Toolchain
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.family import AMDGCN
 from cktile_jit.forks import delaying_forks
-from cktile_jit.targets import AMDGCN, Target
+from cktile_jit.targets import Target
 
 AMD_DEVICE_FILE, NVIDIA_DEVICE_FILE = "/dev/kfd", "/dev/nvidiactl"
 _NO_AMD_DEVICE = f"there is no AMD device ({AMD_DEVICE_FILE}, from the amdgpu driver)"

@@ -13,7 +13,8 @@ from typing import Any, ClassVar
 
 from cktile_jit.backends.toolchain import Resources
 from cktile_jit.errors import TileError
-from cktile_jit.targets import AMDGCN, NVPTX, TARGETS, Target
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
+from cktile_jit.targets import TARGETS, Target
 
 #: The most bytes of arguments that both vendors' kernels can take.
 MAX_KERNARG_BYTES = 4096

@@ -13,7 +13,7 @@ from typing import Any
 from rocm.bindings.llvm.c import analysis, core, error, irreader, support, target, targetmachine
 from rocm.bindings.llvm.c.transforms import passbuilder
 
-from cktile_jit.targets import AMDGCN
+from cktile_jit.families.schema.family import AMDGCN
 
 TRIPLE = AMDGCN.encode()
 _FileType = targetmachine.LLVMCodeGenFileType

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 from cktile_jit.backends.mending import mended
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.module import CROWDED
-from cktile_jit.targets import AMDGCN, NVPTX, Target
+from cktile_jit.targets import Target
 
 #: Staging leaves straight-line vector code, so the mid-end only tidies up: at this level it inlines
 #: and runs SROA, early CSE, instcombine, simplifycfg, loop rotation and LICM. The vectorisers are
@@ -37,7 +38,8 @@ MODULE_DIRECTIVES = {AMDGCN: "", NVPTX: r'module asm ".pragma \22nounroll\22;"'}
 def options_digest() -> str:
     """Stands for every option that LLVM and the linker are given, and for the checker's rules."""
     package = Path(__file__).parents[1]
-    sources = sorted([*package.glob("backends/*.py"), *package.glob("assembly/*.py")])
+    folders = "backends", "assembly", "families"
+    sources = sorted(source for name in folders for source in (package / name).rglob("*.py"))
     return sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from cktile_jit.cli.status import FAILED, OK
 from cktile_jit.errors import TileError
-from cktile_jit.targets import AMDGCN, Target
+from cktile_jit.families.schema.family import AMDGCN
+from cktile_jit.targets import Target
 
 if TYPE_CHECKING:
     from cktile_jit.runtime import CompiledKernel, Launch

@@ -9,10 +9,12 @@ from llvmlite import ir
 
 from cktile_jit.emit.trace import Claim, Trace
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
+from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.intrinsics.llvm import I8, I32, VOID
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.module import LDS_SYMBOL, MOST_LDS_ALIGNMENT
-from cktile_jit.targets import AMDGCN, NVPTX, SIMDS, Target
+from cktile_jit.targets import Target
 
 #: The start of LDS. Its size is not known until the whole kernel is staged.
 LDS_BASE = ir.FormattedConstant(ir.PointerType(addrspace=int(Space.LDS)), f"@{LDS_SYMBOL}")

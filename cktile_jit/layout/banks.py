@@ -1,4 +1,4 @@
-"""LDS bank conflicts: each family's rules as data, and a model that counts by them.
+"""LDS bank conflicts: a model that counts by each family's rules.
 
 An instruction serves a wave's lanes in phases. A phase takes one extra cycle for each distinct
 4-byte word, beyond the first, on its busiest bank. The rules come from published work, which each
@@ -7,31 +7,22 @@ row names; this project measured none of them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.banks import BankRow, Source, runs_of
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.targets import Target, get_target
 
 WORD_BYTES = 4
-DEFAULT_BANKS = 32
 
 #: `read2` and `write2` are two accesses of the given width; each follows the rule.
 KINDS = ("read", "write", "read_transposed", "read2", "write2", "atomic")
 WIDTHS = (8, 16, 32, 64, 96, 128)
-
-
-class Source(NamedTuple):
-    """Where a rule is published, and whether counters or timings stand behind it."""
-
-    title: str
-    measured: bool
 
 
 @dataclass(frozen=True)
@@ -50,83 +41,7 @@ class BankRule:
         return any(source.measured for source in self.sources)
 
 
-_SHARK = Source("amd-shark-ai's empirical-lds", measured=True)
-_KITTENS = Source("HipKittens' lane-pair counters", measured=True)
-_ROCKE = Source("AMD's rocKE conflict profiles", measured=True)
-_PROFILER = Source("the ROCm Compute Profiler manual", measured=True)
-_SLIDES = Source("Ghamarian's 'LDS Bank Conflicts on CDNA'", measured=True)
-_GUIDE = Source("Kuderski's AMDGPU optimisation guide", measured=False)
-_CK = Source("CK Tile's LDS page", measured=False)
-_TRITON = Source("Triton's AMD back end", measured=False)
-
-
-def _runs_of(lanes: int) -> Callable[[int], int]:
-    return lambda lane: lane // lanes
-
-
-def _crossed_8(lane: int) -> int:
-    """Lane 0 goes with 1-3 and 20-23."""
-    return (lane >> 5) * 4 + (lane >> 3 & 1) * 2 + ((lane >> 2 ^ lane >> 4) & 1)
-
-
-def _crossed_16(lane: int) -> int:
-    """Lane 0 goes with 1-3, 12-15 and 20-27."""
-    return (lane >> 5) * 2 + ((lane >> 2 ^ lane >> 3 ^ lane >> 4) & 1)
-
-
-class _Row(NamedTuple):
-    phase_of: Callable[[int], int]
-    sources: tuple[Source, ...] = ()
-    banks: int = DEFAULT_BANKS
-
-
-# Accesses narrower than a word follow the word's row. Whatever is not listed takes the default,
-# as all of NVIDIA's accesses do: 32 banks, and runs of lanes that make up 128 bytes.
-_ROWS: dict[str, dict[tuple[str, int], _Row]] = {
-    "cdna2": {
-        ("read", 32): _Row(_runs_of(32), (_ROCKE, _PROFILER)),
-        ("read", 64): _Row(_runs_of(16), (_ROCKE,)),
-        ("read", 96): _Row(_crossed_8),
-        ("read", 128): _Row(_crossed_8, (_ROCKE,)),
-        ("write", 32): _Row(_runs_of(32), (_ROCKE,)),
-        ("write", 64): _Row(_runs_of(16), (_ROCKE,)),
-        ("write", 128): _Row(_runs_of(8), (_ROCKE,)),
-    },
-    "cdna3": {
-        ("read", 32): _Row(_runs_of(32), (_SHARK, _GUIDE)),
-        ("read", 64): _Row(_runs_of(16), (_SHARK, _GUIDE)),
-        ("read", 96): _Row(_crossed_8),
-        ("read", 128): _Row(_crossed_8, (_SHARK, _GUIDE, _CK, _TRITON)),
-        ("read2", 64): _Row(_runs_of(16), (_GUIDE,)),
-        ("write", 32): _Row(_runs_of(32), (_GUIDE,)),
-        ("write", 128): _Row(_runs_of(8), (_GUIDE, _CK)),
-    },
-    "cdna4": {
-        ("read", 32): _Row(_runs_of(32), (_ROCKE, _SLIDES)),
-        ("read", 64): _Row(_runs_of(32), (_KITTENS, _SHARK, _ROCKE), banks=64),
-        ("read", 96): _Row(_crossed_8, (_KITTENS,)),
-        ("read", 128): _Row(_crossed_16, (_KITTENS, _SHARK, _ROCKE, _TRITON), banks=64),
-        ("read_transposed", 64): _Row(_runs_of(32), (_TRITON,), banks=64),
-        ("read2", 64): _Row(_runs_of(16), (_TRITON,)),
-        ("write", 32): _Row(_runs_of(32), (_ROCKE, _SLIDES)),
-        ("write", 64): _Row(_runs_of(16), (_KITTENS, _ROCKE)),
-        ("write", 128): _Row(_runs_of(8), (_ROCKE,)),
-    },
-    "rdna3": {
-        ("read", 32): _Row(_runs_of(32), (_SHARK,)),
-        ("read", 64): _Row(_runs_of(16), (_SHARK,)),
-        ("read", 96): _Row(_crossed_8),
-        ("read", 128): _Row(_crossed_8, (_SHARK, _TRITON)),
-        ("write", 128): _Row(_runs_of(8), (_TRITON,)),
-    },
-    "rdna4": {
-        ("read", 32): _Row(_runs_of(32), (_SHARK,)),
-        ("read", 64): _Row(_runs_of(16), (_SHARK,)),
-        ("read", 96): _Row(_runs_of(8), (_TRITON,)),
-        ("read", 128): _Row(_runs_of(8), (_SHARK, _TRITON)),
-        ("write", 128): _Row(_runs_of(8), (_TRITON,)),
-    },
-}
+# What a family does not list, as none of NVIDIA's does, takes runs of lanes that make up 128 bytes.
 _DEFAULT_RUNS = {32: 32, 64: 16, 96: 8, 128: 8}
 
 
@@ -161,7 +76,7 @@ def bank_rule(target: str | Target, kind: str, bits: int) -> BankRule:
 @cache
 def _rule(target: Target, kind: str, bits: int) -> BankRule:
     width = max(bits, 8 * WORD_BYTES)
-    row = _ROWS.get(target.family, {}).get((kind, width), _Row(_runs_of(_DEFAULT_RUNS[width])))
+    row = target.tables.banks.get((kind, width), BankRow(runs_of(_DEFAULT_RUNS[width])))
     return BankRule(bits, row.banks, tuple(map(row.phase_of, range(target.wave_size))), row.sources)
 
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from cktile_jit.dtypes import DType
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.banks import DEFAULT_BANKS
 from cktile_jit.layout.arguments import as_ints, counted
-from cktile_jit.layout.banks import DEFAULT_BANKS, WORD_BYTES, bank_rule, conflict_cycles
+from cktile_jit.layout.banks import WORD_BYTES, bank_rule, conflict_cycles
 from cktile_jit.layout.descriptor import TensorDescriptor
 from cktile_jit.layout.lds import LdsAccesses, element_offsets, widest_run
 from cktile_jit.pictures.panel import (

@@ -10,6 +10,7 @@ from typing import Any
 import cktile_jit as ck
 from cktile_jit.dtypes import as_dtype
 from cktile_jit.emit.values import describe, facts_of
+from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.attention_schedules import SCHEDULES, Loop
 from cktile_jit.pipelines.attention_tables import (
@@ -30,7 +31,7 @@ from cktile_jit.pipelines.routes import (
 )
 from cktile_jit.pipelines.softmax import OnlineSoftmax
 from cktile_jit.pipelines.streams import Stream
-from cktile_jit.targets import SIMDS, current_target, targeting
+from cktile_jit.targets import current_target, targeting
 
 
 class AttentionPipeline:

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, DTypes, as_dtype
 from cktile_jit.emit.values import describe
+from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.callbacks import asks_for, check_steps, checked_result
 from cktile_jit.pipelines.products import (
@@ -31,7 +32,7 @@ from cktile_jit.pipelines.streams import (
 )
 from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
-from cktile_jit.targets import SIMDS, current_target
+from cktile_jit.targets import current_target
 
 Prepare: TypeAlias = Callable[..., Any] | None
 

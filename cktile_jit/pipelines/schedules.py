@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
+from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.pipelines.streams import Stream
 from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave
 from cktile_jit.pipelines.walks import Walk
-from cktile_jit.targets import SIMDS
 
 
 @dataclass(frozen=True, eq=False)

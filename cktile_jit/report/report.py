@@ -16,9 +16,9 @@ from cktile_jit.assembly.kinds import MATRIX
 from cktile_jit.assembly.reader import Instruction, read_assembly
 from cktile_jit.backends.toolchain import Resources
 from cktile_jit.errors import Location
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.module import Fallback, Site, StagedKernel
 from cktile_jit.report.mix import Mix, hot_loop
-from cktile_jit.targets import AMDGCN, NVPTX
 from cktile_jit.timing.counts import counted_in
 from cktile_jit.timing.kernel import KernelModel
 from cktile_jit.timing.launch import LaunchTiming, time_launch

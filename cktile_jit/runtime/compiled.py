@@ -21,12 +21,12 @@ from cktile_jit.backends.toolchain import (
 )
 from cktile_jit.cache import cached
 from cktile_jit.errors import TileError, warn
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.forks import delaying_forks
 from cktile_jit.module import StagedKernel
 from cktile_jit.runtime.export_format import write_program
 from cktile_jit.runtime.hazards import located, refusal
 from cktile_jit.runtime.program import Program
-from cktile_jit.targets import AMDGCN, NVPTX
 
 if TYPE_CHECKING:
     from cktile_jit.report import Report

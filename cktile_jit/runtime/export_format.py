@@ -11,11 +11,12 @@ from typing import Any
 
 from cktile_jit.dtypes import as_dtype
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.runtime.arguments import placed_fields
 from cktile_jit.runtime.export_files import contents_if_any, locked, replace_all
 from cktile_jit.runtime.program import Program
 from cktile_jit.signature import MULTIPLES, ArgumentSpec, ArraySpec, ScalarSpec
-from cktile_jit.targets import AMDGCN, NVPTX, get_target
+from cktile_jit.targets import get_target
 
 FORMAT, VERSION = "cktile_jit kernel", 1
 _SUFFIXES = {AMDGCN: ".hsaco", NVPTX: ".ptx"}

@@ -1,6 +1,6 @@
 """A cycle model of AMD's compute units, run on a kernel's assembly. It measures nothing.
 
-sources    where constants come from; `machines` has those of a unit, and `cards` of a card
+machines   a target's constants, which `families` has with their sources
 routes     each wave's way through the code; `identity` follows the branches that its id decides
 steps      what each instruction asks of the unit
 unit       runs the waves
@@ -15,8 +15,9 @@ outline    the same by a formula, for a kernel that has not been compiled
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from cktile_jit.timing.cards import Card, card_of
-from cktile_jit.timing.machines import Machine, machine_of
+from cktile_jit.families.schema.card import Card
+from cktile_jit.families.schema.machine import Machine
+from cktile_jit.timing.machines import card_of, machine_of
 from cktile_jit.timing.outline import Outline
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from cktile_jit.timing.cards import card_of
 from cktile_jit.timing.counts import counted_in, passes_in, traffic_in
 from cktile_jit.timing.kernel import KernelModel
+from cktile_jit.timing.machines import card_of
 
 if TYPE_CHECKING:
     from cktile_jit.sim import Profile

@@ -8,13 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from cktile_jit.errors import Location, TileError
+from cktile_jit.families.schema.sources import Basis
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.pictures import Picture
 from cktile_jit.targets import Target, get_target
 from cktile_jit.timing.drawing import timeline
 from cktile_jit.timing.idling import idle_cycles
 from cktile_jit.timing.kernel import KernelModel, busy_cycles
-from cktile_jit.timing.sources import Basis
 from cktile_jit.timing.steps import Action, Counted
 
 Key = TypeVar("Key")

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from cktile_jit.backends.toolchain import Resources
-from cktile_jit.targets import SIMDS, Target
+from cktile_jit.families.schema.machine import SIMDS
+from cktile_jit.targets import Target
 
 
 @dataclass(frozen=True)

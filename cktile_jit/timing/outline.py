@@ -7,10 +7,10 @@ caller can choose among tiles for every new size, and compile only the one that 
 from __future__ import annotations
 
 from cktile_jit.backends.toolchain import Resources
+from cktile_jit.families.schema.card import overlapped
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.targets import Target, get_target
-from cktile_jit.timing.cards import card_of, overlapped
-from cktile_jit.timing.machines import machine_of
+from cktile_jit.timing.machines import card_of, machine_of
 from cktile_jit.timing.occupancy import occupancy
 
 # Both are fitted to the full model of matmul's tiles.

@@ -10,10 +10,10 @@ from typing import NamedTuple, TypeAlias
 
 from cktile_jit.assembly import kinds
 from cktile_jit.assembly.counters import limits_of
-from cktile_jit.assembly.families import FAMILIES
 from cktile_jit.assembly.flow import Code
+from cktile_jit.assembly.rules import rules_of
+from cktile_jit.families.schema.machine import Machine
 from cktile_jit.targets import Target
-from cktile_jit.timing.machines import Machine
 
 #: What a simulation has counted for the instruction at an index: the conflict cycles of an LDS
 #: access, or the bytes of the cache lines that a global one touches. None if it has not.
@@ -88,7 +88,7 @@ class Decoder:
 
     def __init__(self, code: Code, target: Target, machine: Machine, counted: Counted) -> None:
         self.code, self.target, self.machine, self.counted = code, target, machine, counted
-        self.family = FAMILIES[target.family]
+        self.family = rules_of(target)
         self._waiting = [
             State.LDS_WAIT if queue.members.startswith("ds_") else State.MEMORY_WAIT
             for queue in self.family.queues
@@ -174,7 +174,7 @@ class Decoder:
         return Step(Action.MEMORY, at, machine.slot, State.GLOBAL, busy, nbytes, self._queues(name))
 
     def _queues(self, name: str) -> tuple[int, ...]:
-        return _queues(self.target.family, name)
+        return _queues(self.target, name)
 
 
 def lds_lane_bytes(mnemonic: str) -> int:
@@ -182,6 +182,6 @@ def lds_lane_bytes(mnemonic: str) -> int:
 
 
 @lru_cache(maxsize=2048)
-def _queues(family: str, name: str) -> tuple[int, ...]:
-    queues = FAMILIES[family].queues
+def _queues(target: Target, name: str) -> tuple[int, ...]:
+    queues = rules_of(target).queues
     return tuple(place for place, queue in enumerate(queues) if re.match(queue.members, name))

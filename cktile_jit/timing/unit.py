@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from cktile_jit.timing.machines import Machine
+from cktile_jit.families.schema.machine import Machine
 from cktile_jit.timing.steps import Action, State, Step
 
 #: Blocks do not start together.

@@ -15,13 +15,14 @@ from cktile_jit.backends.driver import Device
 from cktile_jit.backends.toolchain import FEATURES, MID_END_LEVEL
 from cktile_jit.cache import cached
 from cktile_jit.errors import TileError, TileWarning
+from cktile_jit.families.schema.family import AMDGCN
 from cktile_jit.report import Report
 from cktile_jit.runtime.arguments import Argument
 from cktile_jit.runtime.capture import refuse_in_capture
 from cktile_jit.runtime.compiled import CompiledKernel
 from cktile_jit.runtime.grid import Grid
 from cktile_jit.runtime.sampling import footprint, sample
-from cktile_jit.targets import AMDGCN, Target
+from cktile_jit.targets import Target
 from cktile_jit.tuning import trying
 from cktile_jit.tuning.building import build_all, describe_toolchain
 from cktile_jit.tuning.results import Config, Trial, Tuning

@@ -1,7 +1,7 @@
 import pytest
 
 from cktile_jit.assembly.kinds import kind_of, lane_bytes, matrix_flops
-from cktile_jit.targets import AMDGCN, NVPTX
+from cktile_jit.families.schema.family import AMDGCN, NVPTX
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from cktile_jit.backends import discovery, llvm_process
 from cktile_jit.backends.llvmlite_toolchain import LlvmliteToolchain
 from cktile_jit.backends.numba_hip_toolchain import LLVM
 from cktile_jit.backends.toolchain import MID_END_LEVEL
-from cktile_jit.targets import AMDGCN, TARGETS, get_target
+from cktile_jit.families.schema.family import AMDGCN
+from cktile_jit.targets import TARGETS, get_target
 from tests.support import code_objects, rocm
 from tests.support.kernels import add, random
 

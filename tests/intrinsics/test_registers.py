@@ -168,7 +168,9 @@ def test_a_descriptor_gets_the_flags_of_the_gpu_that_it_is_compiled_for(arch):
     def kernel(data):
         data[0] = load(memory.make_buffer(in_global(data, 0), 4 * data.size), 4, 0)
 
-    assert hex(get_target(arch).buffer_flags) in hip_assembly(kernel, (types.float32[::1],), arch)
+    assert hex(get_target(arch).tables.buffer_flags) in hip_assembly(
+        kernel, (types.float32[::1],), arch
+    )
 
 
 @pytest.mark.numba_hip

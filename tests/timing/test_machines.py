@@ -4,7 +4,8 @@ import pytest
 
 import cktile_jit as ck
 from cktile_jit.assembly.kinds import matrix_flops
-from cktile_jit.targets import AMDGCN, TARGETS
+from cktile_jit.families.schema.family import AMDGCN
+from cktile_jit.targets import TARGETS
 from cktile_jit.timing import card_of, machine_of
 from tests.timing.loops import timed
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
+from cktile_jit.families.schema.family import KIB
 from cktile_jit.ops.checks import for_target
 from cktile_jit.pipelines import FAMILIES
-from cktile_jit.targets import KIB
 
 
 class Chunking(NamedTuple):

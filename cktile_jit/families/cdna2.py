@@ -1,0 +1,52 @@
+"""CDNA2: the MI200 series."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cktile_jit.families import cdna
+from cktile_jit.families.schema.banks import PROFILER, ROCKE, BankRow, crossed_8, runs_of
+from cktile_jit.families.schema.card import card
+from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
+from cktile_jit.families.schema.rules import Gap
+from cktile_jit.families.schema.sources import CALCULATOR, WHITE_PAPER, guessed
+
+
+def _cdna2_gaps() -> Iterator[Gap]:
+    source = "CDNA2 7.2"
+    for shape, passes in {"4x4": 2, "16x16": 8, "32x32": 16}.items():
+        product = rf"v_mfma_[fi]32_{shape}"
+        addend = {r"v_mfma_[fi]32": passes, cdna.DOUBLES: passes + 1}
+        yield from cdna.after_product(product, source, addend=addend, use=passes + 3)
+        yield cdna.late_addend(product, passes, source)
+    yield from cdna.double_gaps(source, cdna.DOUBLES, addend=9, use=11)
+    yield from cdna.before_product(source)
+    yield from cdna.vector_gaps("CDNA2 4.5", 1)
+
+
+FAMILY = Family(
+    name="cdna2",
+    triple=AMDGCN,
+    wave_size=64,
+    features=cdna.FEATURES,
+    chips={
+        "gfx90a": Chip(cdna.UNIT, 64 * KIB, card("MI210", 104, 1.7, 1600, 8, WHITE_PAPER)),
+    },
+    buffer_flags=cdna.BUFFER_FLAGS,
+    cache_policies=(3, 1, 0),
+    banks={
+        ("read", 32): BankRow(runs_of(32), (ROCKE, PROFILER)),
+        ("read", 64): BankRow(runs_of(16), (ROCKE,)),
+        ("read", 96): BankRow(crossed_8),
+        ("read", 128): BankRow(crossed_8, (ROCKE,)),
+        ("write", 32): BankRow(runs_of(32), (ROCKE,)),
+        ("write", 64): BankRow(runs_of(16), (ROCKE,)),
+        ("write", 128): BankRow(runs_of(8), (ROCKE,)),
+    },
+    rules=cdna.rules("CDNA2 4.4", *_cdna2_gaps()),
+    machine=cdna.machine(
+        (*cdna.double_products(32, CALCULATOR), *cdna.by_shape("v_mfma", 32, 4, CALCULATOR)),
+        cdna.SLOW_TRANSCENDENTAL,
+        memory_flight=(16384, guessed("the size of its L1, as on later families")),
+    ),
+)

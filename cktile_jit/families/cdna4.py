@@ -1,0 +1,66 @@
+"""CDNA4: the MI350 series."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cktile_jit.families import cdna
+from cktile_jit.families.schema.banks import (
+    KITTENS,
+    ROCKE,
+    SHARK,
+    SLIDES,
+    TRITON,
+    BankRow,
+    crossed_8,
+    crossed_16,
+    runs_of,
+)
+from cktile_jit.families.schema.card import card
+from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
+from cktile_jit.families.schema.machine import Vector
+from cktile_jit.families.schema.rules import TRANSCENDENTAL, Gap, Part
+from cktile_jit.families.schema.sources import WHITE_PAPER, published
+
+_UNIT = replace(cdna.UNIT, lds_bytes=160 * KIB, lds_granule=1280)
+_TO_FP4 = r"v_cvt_scalef32_pk_fp4_f32"
+_CDNA4_MANUAL = published("CDNA4 ISA manual, the tables of matrix instructions")
+
+FAMILY = Family(
+    name="cdna4",
+    triple=AMDGCN,
+    wave_size=64,
+    features=f"{cdna.MI300_FEATURES} fp8_ocp nan_minmax buffer_add_bf16 cvt_bf16 permlane_swap "
+    "ds_read_tr lds_dma_x4 fp8_from_vgprs cvt_scale",
+    chips={
+        "gfx950": Chip(_UNIT, 160 * KIB, card("MI355X", 256, 2.4, 8000, 256, WHITE_PAPER)),
+    },
+    buffer_flags=cdna.BUFFER_FLAGS,
+    cache_policies=(2, 17, 0),
+    banks={
+        ("read", 32): BankRow(runs_of(32), (ROCKE, SLIDES)),
+        ("read", 64): BankRow(runs_of(32), (KITTENS, SHARK, ROCKE), banks=64),
+        ("read", 96): BankRow(crossed_8, (KITTENS,)),
+        ("read", 128): BankRow(crossed_16, (KITTENS, SHARK, ROCKE, TRITON), banks=64),
+        ("read_transposed", 64): BankRow(runs_of(32), (TRITON,), banks=64),
+        ("read2", 64): BankRow(runs_of(16), (TRITON,)),
+        ("write", 32): BankRow(runs_of(32), (ROCKE, SLIDES)),
+        ("write", 64): BankRow(runs_of(16), (KITTENS, ROCKE)),
+        ("write", 128): BankRow(runs_of(8), (ROCKE,)),
+    },
+    rules=cdna.rules(
+        "CDNA4 4.4",
+        *cdna.mi300_gaps("CDNA4 7.6", extra=1, after_singles=cdna.SINGLES_OR_DOUBLES),
+        *cdna.double_gaps("CDNA4 7.6", cdna.SINGLES_OR_DOUBLES, addend=17, use=19),
+        *cdna.mi300_vector_gaps("CDNA4 4.5"),
+        Gap("spacing", cdna.VALU, Part.WRITTEN, "v_permlane", Part.USED, 2, "CDNA4 4.5"),
+        Gap("spacing", "v_cmpx", Part.WRITTEN, "v_permlane", Part.MASK, 4, "CDNA4 4.5"),
+        Gap("spacing", _TO_FP4, Part.WRITTEN, _TO_FP4, Part.WRITTEN, 1, "CDNA4 7.3"),
+        operand_rules=(("scale-register", "CDNA4 7.2.1, llvm#158117"),),
+    ),
+    machine=cdna.machine(
+        cdna.mi300_products(64, 8, _CDNA4_MANUAL),
+        Vector(TRANSCENDENTAL, 8, 8, cdna.ATTENTION),
+        lds_bytes=(256, cdna.LDS_PAGE),
+    ),
+)

@@ -1,0 +1,54 @@
+"""What the RDNA families share."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cktile_jit.families.schema.family import KIB, ComputeUnit
+from cktile_jit.families.schema.machine import Machine, Product, Vector
+from cktile_jit.families.schema.rules import ACCESS, TRANSCENDENTAL, Gap, Part
+from cktile_jit.families.schema.sources import CALCULATOR, GUESS, LLVM_SCHEDULE, published, sourced
+
+FEATURES = "amdgcn scalar_registers buffer dpp_xmask permlanex16 half_registers"
+BUFFER_FLAGS = 0x31004000
+#: A block may use both compute units of a workgroup processor.
+UNIT = ComputeUnit("WGP", 16, 1024, 16, 128 * KIB, 512)
+LARGE_UNIT = replace(UNIT, vgprs=1536, vgpr_granule=24)
+
+WHOLE, HIGH = ((0, 8),), ((8, 8),)
+#: An RDNA block spans two compute units, each with a cache of its own.
+GLOBAL_ACCESS = r"(?!scratch)" + ACCESS
+
+
+def wmma_gap(source: str) -> Gap:
+    return Gap("matrix-spacing", "v_s?wmma", Part.WRITTEN, "v_s?wmma", Part.FACTORS, 1, source)
+
+
+def machine(*products: tuple[str, int]) -> Machine:
+    vectors = (
+        Vector(r"v_\w+_f64", 32, 32, LLVM_SCHEDULE, latency=38),
+        Vector(TRANSCENDENTAL, 4, 1, LLVM_SCHEDULE, latency=10),
+        Vector(r"v_(mul_(lo|hi)_[iu]32|mad_(co_)?[iu]64)", 4, 4, LLVM_SCHEDULE, latency=8),
+        Vector("v_", 1, 1, LLVM_SCHEDULE, latency=5),
+    )
+    guesses = {
+        "lds_latency": 64,
+        "lds_queue": 16,
+        "shortest_lds_access": 1,
+        "lds_write_word": 2,
+        "memory_bytes": 128,
+        "memory_latency": 400,
+        "memory_queue": 24,
+        "memory_flight": 65536,
+        "scalar_latency": 100,
+        "barrier": 16,
+        "taken_branch": 16,
+        "dispatch": 400,
+    }
+    constants = {
+        "slot": (1, LLVM_SCHEDULE),
+        "lds_bytes": (256, published("RDNA3 ISA manual: 64 banks of 4 bytes")),
+        **{name: (value, GUESS) for name, value in guesses.items()},
+    }
+    rows = tuple(Product(pattern, n, n, CALCULATOR) for pattern, n in products)
+    return Machine(rows, vectors, **sourced(constants))

@@ -1,0 +1,1 @@
+"""The records in which a family is described, and the words that their rows share."""
