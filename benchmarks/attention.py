@@ -28,16 +28,16 @@ ROUNDS = 3
 SHAPE = (4, 32, 4096, 128)
 #: The shape of q, the heads and the length of k, the dtype and whether it is causal.
 PROBLEMS = (
-    (SHAPE, (32, 4096), "float16", False),
-    (SHAPE, (32, 4096), "float16", True),
     (SHAPE, (32, 4096), "bfloat16", False),
-    ((4, 32, 4000, 128), (32, 4001), "float16", False),
-    ((32, 32, 512, 128), (32, 512), "float16", True),
-    ((4, 32, 4096, 64), (32, 4096), "float16", False),
-    ((4, 32, 4096, 96), (32, 4096), "float16", False),
-    ((4, 32, 4096, 256), (32, 4096), "float16", False),
-    ((1, 32, 1, 128), (8, 4096), "float16", False),
-    ((32, 32, 1, 128), (8, 4096), "float16", False),
+    (SHAPE, (32, 4096), "bfloat16", True),
+    ((16, 16, 1024, 64), (16, 1024), "bfloat16", True),
+    ((4, 32, 4000, 128), (32, 4001), "bfloat16", False),
+    ((32, 32, 512, 128), (32, 512), "bfloat16", True),
+    ((4, 32, 4096, 64), (32, 4096), "bfloat16", False),
+    ((4, 32, 4096, 96), (32, 4096), "bfloat16", False),
+    ((4, 32, 4096, 256), (32, 4096), "bfloat16", False),
+    ((1, 32, 1, 128), (8, 4096), "bfloat16", False),
+    ((32, 32, 1, 128), (8, 4096), "bfloat16", False),
 )
 
 

@@ -9,7 +9,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import product
+from itertools import permutations, product
 from typing import Any
 from unittest import mock
 
@@ -34,13 +34,12 @@ TILES = {
     "gfx1201": _RDNA_TILES,
 }
 SIZE = 4096
-#: (m, n, k, dtype) besides the square: small, skinny, misaligned, and the other types.
+#: (m, n, k, dtype): squares, a large model's layers, a long K, misaligned rows, and float32.
 OTHER_PROBLEMS = (
-    (1024, 1024, 1024, "float16"),
-    (8192, 8192, 8192, "bfloat16"),
-    (16, 4096, 4096, "float16"),
-    (128, 128, 65536, "float16"),
-    (4095, 4095, 4095, "float16"),
+    *((size, size, size, "bfloat16") for size in (1024, 2048, 8192)),
+    *((m, n, k, "bfloat16") for n, k in permutations((14336, 4096)) for m in (1, 32, 512, 4096)),
+    (128, 128, 65536, "bfloat16"),
+    (4095, 4095, 4095, "bfloat16"),
     (4096, 4096, 4096, "float32"),
 )
 
@@ -121,16 +120,15 @@ def speeds() -> Iterator[Figure]:
 
     torch.manual_seed(0)
     contenders = {"cktile_jit": ck.ops.matmul, "torch": lambda a, b, c: torch.matmul(a, b, out=c)}
-    a, b, c = operands(SIZE, SIZE, SIZE, "float16")
+    a, b, c = operands(SIZE, SIZE, SIZE, "bfloat16")
     target = target_for(a)
     for order, right in (("n", b), ("k", b.T)):
         values = {name: teraflops(call, a, right, c) for name, call in contenders.items()}
         values["Triton"] = teraflops(tuned_gemm(target), a, right, c)
-        if target.family == "hopper":
-            with mock.patch.dict(os.environ, DISABLE_MMA_V3="1"):
-                values["Triton held to mma.sync"] = teraflops(tuned_gemm(target), a, right, c)
         note = f"run on {target}; default configuration; Triton autotuned"
-        yield Figure(f"matmul float16 {SIZE}^3, B along {order}", "TFLOP/s", values, "higher", note)
+        yield Figure(
+            f"matmul bfloat16 {SIZE}^3, B along {order}", "TFLOP/s", values, "higher", note
+        )
     for m, n, k, dtype in OTHER_PROBLEMS:
         arrays = operands(m, n, k, dtype)
         values = {name: teraflops(call, *arrays) for name, call in contenders.items()}

@@ -50,7 +50,9 @@ def gemm(  # type: ignore[no-untyped-def]
         a_tile += bk * a_k
         b_tile += bk * b_k
     inside = (rows[:, None] < m) & (columns[None, :] < n)
-    tl.store(c + rows[:, None] * c_m + columns[None, :] * c_n, acc.to(tl.float16), mask=inside)
+    tl.store(
+        c + rows[:, None] * c_m + columns[None, :] * c_n, acc.to(c.dtype.element_ty), mask=inside
+    )
 
 
 _kernel = triton.jit(gemm)
