@@ -55,7 +55,6 @@ def history(wave: Wave, start: float, end: float) -> Iterator[tuple[float, float
 def _blame(wave: Wave, start: float, end: float, simd: int) -> Iterator[tuple[str, int, float]]:
     for since, until, place in history(wave, start, end):
         _, state, at, barrier = wave.log[place]
-        start = until
         if barrier and barrier.last and since < (closed := min(barrier.closed, until)):
             for cause, where, cycles in _blame(barrier.last, since, closed, simd):
                 # Another SIMD's arithmetic is no fault of its own, but the SIMDs are out of step.
@@ -64,5 +63,3 @@ def _blame(wave: Wave, start: float, end: float, simd: int) -> Iterator[tuple[st
             since = closed
         if since < until:
             yield _CAUSES.get(state, "issue"), at, until - since
-    if start < end:  # The model ended while it waited.
-        yield "barrier", wave.log[-1][2], end - start

@@ -154,7 +154,7 @@ class LoopTiming:
     def timeline(self, simds: Iterable[int] = (0,), passes: float = 1) -> Picture:
         """What each wave of these SIMDs does, over so many passes.
 
-        A wave's row is blank while it waits for its turn, or for longer than the model ran.
+        A wave's row is blank while it waits for its turn.
         """
         unit, count = self._pace.unit, self._model.machine.simds
         numbers = [as_int(simd, "a SIMD's number", 0) for simd in simds]

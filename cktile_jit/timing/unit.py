@@ -68,6 +68,8 @@ class Wave:
     log: list[tuple[float, State, int, Barrier | None]] = field(default_factory=list)
     #: When each of its passes ended.
     passes: list[float] = field(default_factory=list)
+    #: Its latest wait of unknown length, which is logged only once it ends: the state and the place.
+    stalled: tuple[State, int] = State.QUEUED, 0
     process: Iterator[float | None] = field(init=False)
 
 
@@ -150,6 +152,9 @@ class Unit:
                 now, _, _, wave = heapq.heappop(events)
             else:
                 now, _, _, wave = heapq.heappushpop(events, (time, wave.rank, next(turns), wave))
+        for wave in self.waves:
+            if wave.log and wave.log[-1][0] < self.end:
+                wave.log.append((self.end, *wave.stalled, None))
 
     def _after_pass(self, wave: Wave) -> None:
         made, now = len(wave.passes), wave.passes[-1]
@@ -184,7 +189,7 @@ class Unit:
                     while True:
                         free = simd.pipe if needs_pipe and simd.pipe > simd.alu else simd.alu
                         if free > now:
-                            now = free
+                            now, wave.stalled = free, (queued, at)
                         yield now
                         if simd.alu <= now and not (needs_pipe and simd.pipe > now):
                             break
@@ -209,6 +214,7 @@ class Unit:
                     asked = now
                     yield now
                     while waiting[0] > now or simd.memory_turn > now:
+                        wave.stalled = full, at
                         yield (now := max(_whole(waiting[0], slot), simd.memory_turn))
                     if now > asked:
                         log((now, full, at, None))
@@ -234,6 +240,7 @@ class Unit:
                     barrier = self._barriers[wave.block, barriers]
                     if barrier.last is None and barrier.arrivals:
                         barrier.waiting.append(wave)
+                        wave.stalled = State.BARRIER, at
                         yield None
                     if (opens := barrier.closed + machine.barrier) > now:
                         log((now := opens, State.BARRIER, at, barrier))

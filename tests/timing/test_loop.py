@@ -32,6 +32,12 @@ def test_a_short_loop_is_timed_only_once_all_blocks_have_begun():
     assert timing.bound == "issue"
 
 
+def test_a_starved_wave_is_not_said_to_wait_at_a_barrier():
+    unit = timed(PRODUCT * 8, waves=16)._pace.unit
+    assert all(wave.log[-1][0] >= unit.end for wave in unit.waves)
+    assert {wave.log[-1][1].name for wave in unit.waves if not wave.passes} == {"QUEUED"}
+
+
 def test_ping_pong_fills_the_pipe_that_the_same_loop_in_step_leaves_idle():
     in_step, apart = timed(CLUSTERS, waves=8), timed(CLUSTERS, waves=8, before=UPPER_HALF_LATE)
     assert (in_step.staggered, apart.staggered) == (False, True)
