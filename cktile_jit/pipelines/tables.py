@@ -120,14 +120,14 @@ _RESCALED_RDNA = (
     GemmTile(128, 64, 64, 8, 1),
     *_small(64, 1),
 )
+_RESCALED_NVIDIA = GemmTile(128, 128, 64, 8, 3), *_small(128, 4)
 #: For loops that scale each group's sums, which takes registers, and LDS for the scales.
-RESCALED_TILES = (
-    {"ampere": _AMPERE}
-    | {"hopper": tuple(x.in_lockstep() if x.schedule == "asynchronous" else x for x in _HOPPER)}
-    | dict.fromkeys(("cdna2", "cdna3"), _RESCALED_CDNA)
-    | {"cdna4": (_CDNA4[0], GemmTile(256, 128, 128, 8, 2, "ping_pong"), *_CDNA4[1:])}
-    | dict.fromkeys(("rdna3", "rdna4"), _RESCALED_RDNA)
-)
+RESCALED_TILES = {
+    **dict.fromkeys(("cdna2", "cdna3"), _RESCALED_CDNA),
+    "cdna4": (_CDNA4[0], GemmTile(256, 128, 128, 8, 2, "ping_pong"), *_CDNA4[1:]),
+    **dict.fromkeys(("rdna3", "rdna4"), _RESCALED_RDNA),
+    **dict.fromkeys(("ampere", "hopper"), _RESCALED_NVIDIA),
+}
 
 #: For types that no matrix instruction takes, on any target.
 PLAIN_TILES = GemmTile(128, 128, 64, 8, 2), GemmTile(64, 64, 64, 4, 2), GemmTile(16, 64, 128, 4, 2)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, bit_width
@@ -26,7 +26,7 @@ from cktile_jit.pipelines.scales import (
     side_by_side,
 )
 from cktile_jit.pipelines.streams import lies_along_k
-from cktile_jit.pipelines.tables import VECTOR_BYTES, GemmTile
+from cktile_jit.pipelines.tables import VECTOR_BYTES
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
 
 SHORTEST_GROUP = 32
@@ -34,15 +34,32 @@ SHORTEST_GROUP = 32
 _OFFSETS = {"float16": (64, 0x5400, 4), "bfloat16": (128, 0x4300, 0)}
 
 
-def _tiles(k_bytes: int, *shapes: tuple[int, int, int]) -> tuple[GemmTile, ...]:
-    return tuple(GemmTile(m, n, k_bytes, waves, 1) for m, n, waves in shapes)
+class ThinTile(NamedTuple):
+    """A block's share of a product. Each of its waves takes `k_bytes` of a column at a time."""
+
+    m: int
+    n: int
+    k_bytes: int
+    waves: int
+    #: What it leaves the registers for: the scales of such groups, and those that lie along k.
+    shortest_group: int = SHORTEST_GROUP
+    takes_along_k: bool = True
 
 
-_NARROW = _tiles(64, (16, 64, 4), (16, 32, 8)), _tiles(32, (32, 64, 4), (32, 32, 8))
-#: By family, for up to 16 rows and for more; widest first. `k_bytes` are a wave's, of a column.
-THIN_TILES = dict.fromkeys(("cdna2", "cdna3", "cdna4", "rdna4", "ampere", "hopper"), _NARROW) | {
-    # Both halves of a wave hold all of each operand.
-    "rdna3": (_tiles(32, (16, 64, 4), (16, 32, 8)), _tiles(16, (32, 32, 4))),
+_WIDE, _NARROW = ThinTile(16, 64, 64, 4), ThinTile(16, 32, 64, 8)
+_CDNA = (_WIDE, _NARROW), (ThinTile(32, 64, 64, 4), ThinTile(32, 32, 64, 4))
+# Both halves of a wave hold all of each operand, which leaves no room for more rows.
+_RDNA3 = (ThinTile(16, 64, 32, 4), ThinTile(16, 32, 32, 8))
+_NVIDIA = (
+    (_WIDE._replace(takes_along_k=False), _NARROW),
+    (ThinTile(32, 64, 32, 4, shortest_group=128, takes_along_k=False), ThinTile(32, 32, 32, 8)),
+)
+#: By family, for up to 16 rows and for more; widest first.
+THIN_TILES = {
+    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), _CDNA),
+    "rdna3": (_RDNA3, _RDNA3),
+    "rdna4": ((_WIDE, _NARROW), (ThinTile(32, 64, 32, 4), ThinTile(32, 32, 32, 8))),
+    **dict.fromkeys(("ampere", "hopper"), _NVIDIA),
 }
 
 
@@ -124,6 +141,10 @@ class _Loop:
         #: The k that share their scales and a step.
         self.run = min(self.depth, self.form.group)
         self.offset = _OFFSETS[a.dtype.name][0] if self.form.dtype in (ck.int4, ck.uint4) else 0
+        #: Whether fp4 is widened by tables, which give a word's nibbles out of order.
+        self.is_looked_up = (
+            self.form.dtype == ck.float4_e2m1fn and "cvt_scale" not in pipeline.target.features
+        )
 
         ops = instructions_for(pipeline.target, a.dtype, a.dtype).ops
         op = max((op for op in ops if op.m == 16), key=lambda op: op.k)
@@ -181,7 +202,7 @@ class _Loop:
     def step(self, following: Any) -> None:
         """Multiply the tile that has been loaded, and load that of the `following` step, if any."""
         windows = None if following is None else [walk(following) for walk in self.walks]
-        scales = [None if each is None else as_float32(each) for each in self.scales]
+        scales = self.scales
         if windows:
             self.scales = self._load_scales(windows[1])
         has_zero = self.offset or scales[1] is not None
@@ -202,10 +223,10 @@ class _Loop:
     def _unpacked(self, a: Any, stored: Any) -> tuple[Any, Any]:
         """Both operands of a slice. Nibbles come out of order, so the activations follow suit."""
         if not self.offset:
-            return a, stored.view(self.form.dtype).astype(self.dtype)
-        a = a.reshape(a.lengths[0], -1, 2, 4).transpose(0, 1, 3, 2).reshape(a.lengths)
+            b = stored.view(self.form.dtype).astype(self.dtype)
+            return (_as_nibbles(a), _as_nibbles(b)) if self.is_looked_up else (a, b)
         words = stored.view(ck.uint32)
-        return a, _with_offset(
+        return _as_nibbles(a), _with_offset(
             words ^ 0x88888888 if self.form.dtype == ck.int4 else words, self.dtype
         )
 
@@ -223,6 +244,11 @@ class _Loop:
         ck.sched_pin(self.sums)
 
 
+def _as_nibbles(tile: Any) -> Any:
+    """With each eight of k in the order 0, 4, 1, 5, 2, 6, 3, 7."""
+    return tile.reshape(tile.lengths[0], -1, 2, 4).transpose(0, 1, 3, 2).reshape(tile.lengths)
+
+
 def _with_offset(words: Any, dtype: DType) -> Any:
     """Nibbles 0, 4, 1, 5, 2, 6, 3 and 7 of each word as floats, each greater by a power of two.
 
@@ -238,8 +264,10 @@ def _with_offset(words: Any, dtype: DType) -> Any:
 
 
 def _group(scales: Any, group: int) -> Any:
-    """One column of a tile, as a row; a number or None stays as it is."""
-    return scales[:, group : group + 1].T if isinstance(scales, ck.DistributedTensor) else scales
+    """One column of a tile as a row of float32, or a number as one. None stays as it is."""
+    if isinstance(scales, ck.DistributedTensor):
+        scales = scales[:, group : group + 1].T
+    return None if scales is None else as_float32(scales)
 
 
 def _added_up(sums: Any, waves: int) -> Any:

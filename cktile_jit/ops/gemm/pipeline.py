@@ -17,6 +17,8 @@ from cktile_jit.pipelines.thin import SHORTEST_GROUP, THIN_TILES, can_stream
 _DEPTH = 128
 #: Up to this many rows, weights are better unpacked again for each 32 than passed through LDS.
 _THIN_ROWS = 64
+#: With fewer for each wave, splitting K saves less than the second launch takes.
+_FEWEST_STEPS = 4
 
 
 def choose_product(
@@ -29,7 +31,7 @@ def choose_product(
         return Product(config), split
     rows = asked.block[0] * 2 if asked.block else sizes.m
     if rows <= _THIN_ROWS and not (asked.stages or asked.schedule) and can_stream(*formats):
-        config, split = _choose_thin(target, formats[1], sizes, asked, split_k)
+        config, split = _choose_thin(target, formats[1], stored[1].source.along_k, sizes, asked, split_k)
         return Product(config, formats, has_zero, is_thin=True), split
     config, split = _choose_scaled(target, stored, formats, sizes, asked, split_k)
     return Product(config, formats, has_zero), split
@@ -66,15 +68,20 @@ def _choose_scaled(
 
 
 def _choose_thin(
-    target: ck.Target, weights: Format, sizes: Sizes, asked: Config, split_k: int | None
-) -> tuple[Config, Split]:
+    target: ck.Target, weights: Format, along_k: bool, sizes: Sizes, asked: Config,
+    split_k: int | None,
+) -> tuple[Config, Split]:  # fmt: skip
     """The widest tile that gives most units a block. If none does, K is split."""
     (batches, m, n, k), units = sizes, for_target(FAMILIES, target).compute_units
-    tiles = for_target(THIN_TILES, target)[m > 16]
+    tiles = [
+        tile
+        for tile in for_target(THIN_TILES, target)[m > 16]
+        if weights.group >= tile.shortest_group and (tile.takes_along_k or not along_k)
+    ]
     counts = [batches * -(-m // tile.m) * -(-n // tile.n) for tile in tiles]
-    place = next((place for place, count in enumerate(counts) if 4 * count >= 3 * units), -1)
+    place = next((place for place, count in enumerate(counts) if 3 * count >= 2 * units), -1)
     tile, blocks = tiles[place], max(counts[place], 1)
     depth = max(tile.k_bytes * 8 // bit_width(weights.dtype), SHORTEST_GROUP)
     config = Config(asked.block or (tile.m, tile.n, depth), asked.waves or tile.waves)
-    most = max(k // (2 * depth * tile.waves), 1)
+    most = max(k // (_FEWEST_STEPS * depth * tile.waves), 1)
     return config, Split(split_k or (1 if asked.block else max(min(units // blocks, most), 1)))
