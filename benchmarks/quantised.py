@@ -26,6 +26,7 @@ SCALED = {
     "e4m3": ("MXFP8", (1, 32), (1, 32)),
     "e2m1": ("MXFP4", (1, 32), (1, 32)),
 }
+WEIGHTS = "GPTQ", "MXFP4, repacked"
 
 
 def run() -> Iterator[Figure | Skipped]:
@@ -41,7 +42,9 @@ def run() -> Iterator[Figure | Skipped]:
             title = f"{SCALED[kind][0]}, {target}"
             yield figure(title, target, partial(scaled, target, kind), peers, f"{SIZE}^3")
     yield from map(grouped, CDNA + RDNA)
-    yield from map(weights, RDNA)
+    for target, kind in product(RDNA + CDNA, WEIGHTS):
+        yield weights(target, kind)
+    yield from map(many_rows, RDNA + CDNA)
 
 
 def scaled(target: str, kind: str) -> None:
@@ -90,21 +93,43 @@ def grouped(target: str) -> Figure:
     )
 
 
-def weights(target: str, rows: int = 16) -> Figure:
-    a, scales = np.empty((rows, K), ck.bfloat16), np.empty((K // GROUP, N), ck.bfloat16)
-    words, zeros = np.empty((K // 8, N), np.int32), np.empty(scales.shape, np.uint8)
-    narrow = ck.ops.Quantised(words, scales, zeros, ck.uint4)
-    timing = launch_of(target, partial(ck.ops.matmul, a, narrow)).timing
+def narrow(kind: str) -> ck.ops.Quantised:
+    words = np.empty((K // 8, N), np.int32)
+    if kind != "GPTQ":
+        scales = np.empty((K // 32, N), ck.float8_e8m0fnu)
+        return ck.ops.Quantised(words, scales, None, ck.float4_e2m1fn)
+    scales = np.empty((K // GROUP, N), ck.bfloat16)
+    return ck.ops.Quantised(words, scales, np.empty(scales.shape, np.uint8), ck.uint4)
+
+
+def cycles(target: str, rows: int, b: Any = None) -> float:
+    """Of all of a product's launches. By default the weights are bfloat16."""
     with ck.dry_run(target) as dry:
-        ck.ops.matmul(a, np.empty((N, K), ck.bfloat16).T)
+        b = np.empty((N, K), ck.bfloat16).T if b is None else b
+        ck.ops.matmul(np.empty((rows, K), ck.bfloat16), b)
+    return sum(launch.timing.cycles for launch in dry.launches)
+
+
+def weights(target: str, kind: str, rows: int = 16) -> Figure:
+    a = np.empty((rows, K), ck.bfloat16)
+    timing = launch_of(target, partial(ck.ops.matmul, a, narrow(kind))).timing
     values = {
         "cktile_jit, unpacking and products": timing.compute_cycles,
         "cktile_jit, memory": timing.memory_cycles,
         "cktile_jit, whole launch": timing.cycles,
-        "cktile_jit, bfloat16 weights": sum(launch.timing.cycles for launch in dry.launches),
+        "cktile_jit, bfloat16 weights": cycles(target, rows),
     }
-    title, note = f"4-bit weights, {rows}x{K}x{N}, {target}", "modelled; GPTQ's layout"
-    return Figure(title, "thousand cycles", {x: y / 1000 for x, y in values.items()}, note=note)
+    title, thousands = f"{kind}, {rows}x{K}x{N}, {target}", {x: y / 1000 for x, y in values.items()}
+    return Figure(title, "thousand cycles", thousands, note="modelled")
+
+
+def many_rows(target: str) -> Figure:
+    values = {
+        f"cktile_jit, {rows} rows": cycles(target, rows, narrow("GPTQ")) / cycles(target, rows)
+        for rows in (512, 4096)
+    }
+    unit = "cycles over those with bfloat16 weights"
+    return Figure(f"GPTQ, {K}x{N}, {target}", unit, values, note="modelled")
 
 
 def speeds() -> Iterator[Figure]:

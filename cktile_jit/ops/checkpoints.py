@@ -5,6 +5,7 @@ These run once for a model, and use only what NumPy, torch and CuPy arrays all o
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import cktile_jit as ck
@@ -75,10 +76,11 @@ def _sorted_by_group(weights: Quantised, g_idx: Any, k: int, bits: int) -> Quant
 def from_awq(qweight: Any, qzeros: Any, scales: Any) -> Quantised:
     """AWQ's 4-bit weights in its "gemm" layout. They are packed along n, so they are repacked."""
     (k, words), (groups, zero_words), _ = shapes = _read("from_awq", qweight, qzeros, scales)
-    if shapes[2] != (groups, 8 * words) or zero_words != words or k % 8:
+    if shapes[2] != (groups, 8 * words) or zero_words != words or k % math.lcm(8, groups or 1):
         raise ck.TileError(
             "from_awq got `qweight` of {}, `qzeros` of {} and `scales` of {}; they must be "
-            "(k, n / 8), (groups, n / 8) and (groups, n), with k a multiple of 8".format(*shapes)
+            "(k, n / 8), (groups, n / 8) and (groups, n), where 8 and the groups both "
+            "divide k".format(*shapes)
         )
     elements = zeros_like(qweight, (k // 8, 8 * words), ck.int32)
     zero = empty_like(scales, shapes[2], ck.uint8)
@@ -86,7 +88,7 @@ def from_awq(qweight: Any, qzeros: Any, scales: Any) -> Quantised:
         zero[:, column::8] = _field(qzeros, nibble, 4)
         for row in range(8):
             elements[:, column::8] |= _field(qweight[row::8], nibble, 4) << 4 * row
-    return Quantised(elements, scales, zero, ck.uint4)
+    return Quantised(elements, scales, zero, ck.uint4, (k // groups if groups > 1 else None, 1))
 
 
 def from_mxfp4(blocks: Any, scales: Any) -> Quantised:

@@ -65,7 +65,8 @@ def quantise(
         )
     *batches, m, k = found.shape
     recipe, counts = _recipe(form), (*batches, -(-m // form.rows), -(-k // form.group))
-    elements = empty_like(x, (*batches, m, k // packing), ck.uint8 if packing > 1 else dtype)
+    elements_dtype = ck.uint8 if packing > 1 else dtype
+    elements = empty_like(x, (*batches, m, k // packing), elements_dtype)
     scale = empty_like(x, counts, form.scale)
     zero = empty_like(x, counts, ck.uint8) if recipe.has_zero else None
     across = 1 if recipe.extremes == "row" else -(-k // recipe.tile[1])
@@ -76,7 +77,9 @@ def quantise(
             extremes_kernel.launch(grid, x, extremes, recipe=recipe)
         outputs = elements, scale, 0 if zero is None else zero
         quantise_kernel.launch(grid, x, extremes, *outputs, recipe=recipe)
-    return Quantised(elements, scale, zero, dtype if packing > 1 else None, tuple(block))
+    # Bytes whose type is not stated could be taken for fp4.
+    stated = dtype if elements_dtype == ck.uint8 else None
+    return Quantised(elements, scale, zero, stated, tuple(block))
 
 
 def _recipe(form: Format) -> Recipe:

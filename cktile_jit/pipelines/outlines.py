@@ -16,22 +16,28 @@ from cktile_jit.timing import Outline, machine_of
 _OTHER_VGPRS = 64
 #: For each score, besides its exponential: the maximum, scale, sum, conversion and so on.
 _SOFTMAX_INSTRUCTIONS = 6
+#: For each quantised element: to pick it out, widen, scale and round it.
+_UNPACKING_INSTRUCTIONS = 6
 
 
-def gemm_outline(pipeline: GemmPipeline) -> Outline:
-    """The `timing.Outline` of a kernel that runs this `GemmPipeline`, on an AMD target."""
+def gemm_outline(pipeline: GemmPipeline, unpacked: int = 0) -> Outline:
+    """The `timing.Outline` of a kernel that runs this `GemmPipeline`, on an AMD target.
+
+    In each step, so many quantised elements are `unpacked` on their way to LDS.
+    """
     (m, n, k), target, product = pipeline.block, pipeline.target, pipeline.product
     widened = instructions_for(target, pipeline.a_dtype, pipeline.b_dtype).widened
     stage_bytes = (m + n) * k * (widened or pipeline.a_dtype).itemsize
     threads = pipeline.waves * target.wave_size
     reads = m * _copies(product.a, threads) + n * _copies(product.b, threads)
     sums = m * n * pipeline.c_dtype.itemsize // (4 * threads)
+    unpacking = unpacked / target.wave_size * _UNPACKING_INSTRUCTIONS * machine_of(target).slot
     return Outline(
         target,
         waves=pipeline.waves,
         vgprs=sums * 3 // 2 + _OTHER_VGPRS,
         results=m * n,
-        arithmetic=_product_cycles(product, m * n * k, target),
+        arithmetic=_product_cycles(product, m * n * k, target) + unpacking / SIMDS,
         loaded=(m + n) * k * pipeline.a_dtype.itemsize,
         lds_bytes=pipeline.stages * stage_bytes,
         through_lds=stage_bytes * (1 + reads / (m + n)),

@@ -120,13 +120,21 @@ _RESCALED_RDNA = (
     GemmTile(128, 64, 64, 8, 1),
     *_small(64, 1),
 )
-_RESCALED_NVIDIA = GemmTile(128, 128, 64, 8, 3), *_small(128, 4)
+_RESCALED_NVIDIA = GemmTile(128, 64, 128, 8, 3), *_small(128, 4)
 #: For loops that scale each group's sums, which takes registers, and LDS for the scales.
 RESCALED_TILES = {
     **dict.fromkeys(("cdna2", "cdna3"), _RESCALED_CDNA),
     "cdna4": (_CDNA4[0], GemmTile(256, 128, 128, 8, 2, "ping_pong"), *_CDNA4[1:]),
     **dict.fromkeys(("rdna3", "rdna4"), _RESCALED_RDNA),
     **dict.fromkeys(("ampere", "hopper"), _RESCALED_NVIDIA),
+}
+
+#: Where only B is unpacked in the loop, these are tried too: a taller tile unpacks it less often.
+TALL_TILES = {
+    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), GemmTile(256, 128, 128, 8, 1, "ping_pong")),
+    **dict.fromkeys(("rdna3", "rdna4"), GemmTile(256, 64, 64, 8, 1)),
+    "ampere": GemmTile(256, 64, 64, 8, 2),
+    "hopper": GemmTile(256, 128, 128, 8, 4, "asynchronous"),
 }
 
 #: For types that no matrix instruction takes, on any target.

@@ -61,6 +61,8 @@ THIN_TILES = {
     "rdna4": ((_WIDE, _NARROW), (ThinTile(32, 64, 32, 4), ThinTile(32, 32, 32, 8))),
     **dict.fromkeys(("ampere", "hopper"), _NVIDIA),
 }
+#: Up to this many rows, weights are better unpacked again for each tile than passed through LDS.
+THIN_ROWS = dict.fromkeys(THIN_TILES, 64) | {"cdna2": 128, "cdna3": 128, "cdna4": 128, "rdna3": 48}
 
 
 def can_stream(a: Format, b: Format) -> bool:

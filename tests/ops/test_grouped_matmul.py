@@ -61,7 +61,7 @@ def test_scales(target, a_block, b_block, scale):
     np.testing.assert_array_equal(got, expected)
 
 
-@pytest.mark.parametrize("ends", [[3, 3, 20], [100, 101, 230]])
+@pytest.mark.parametrize("ends", [[3, 3, 20], [100, 101, 400]])
 def test_mxfp4_weights(any_wave, ends):
     a, b = whole(ends[-1], 192, dtype=ck.bfloat16), whole(3, 40, 192, dtype=FP4).swapaxes(1, 2)
     scale = powers(b.shape, (32, 1), MX)

@@ -38,12 +38,12 @@ def assert_product(a, b, values, **options):
     np.testing.assert_array_equal(got, a.astype(np.float64) @ values)
 
 
-@pytest.mark.parametrize("rows, dtype", [(5, ck.bfloat16), (20, ck.float16), (70, ck.float16)])
+@pytest.mark.parametrize("rows, dtype", [(5, ck.bfloat16), (20, ck.float16), (130, ck.float16)])
 def test_nibbles_in_words_with_zero_points(target, rows, dtype):
     assert_product(whole(rows, 1224, dtype=dtype), *weights(1224, 72, ck.uint4, 128))
 
 
-@pytest.mark.parametrize("rows", [3, 70])
+@pytest.mark.parametrize("rows", [3, 130])
 def test_mxfp4(target, rows):
     b = weights(608, 40, FP4, 32, word=np.uint8, order="F", scale=MX, zero=None)
     assert_product(whole(rows, 608, dtype=ck.bfloat16), *b)
@@ -62,7 +62,7 @@ def test_mxfp4(target, rows):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("rows", [16, 72])
+@pytest.mark.parametrize("rows", [16, 136])
 def test_other_packings(any_wave, rows, dtype, group, options):
     b, values = weights(432, 48, dtype, group, **options)
     a = whole(rows, 432)
@@ -90,6 +90,13 @@ def test_weights_that_many_rows_use_are_unpacked_first(
     copy_even_small_operands(monkeypatch)
     assert_product(whole(24, 200), *weights(200, 76, dtype, group, **options))
     assert [launch.name for launch in launched] == ["unpack_kernel", "matmul_kernel"]
+
+
+def test_a_tall_tile(target):
+    tile = ck.pipelines.tables.TALL_TILES[ck.get_target(target).family]
+    options = {"block": (tile.m, tile.n, tile.k_bytes // 2), "waves": tile.waves}
+    a, b = whole(200, 200), weights(200, 72, ck.uint4, 64)
+    assert_product(a, *b, schedule=tile.schedule, **options)
 
 
 def test_a_batch_of_rows_reads_the_weights_once():

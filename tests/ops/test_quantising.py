@@ -81,3 +81,9 @@ def test_zeros_stay_zeros_and_nan_stays_in_its_block(one_target, scale_dtype):
 def test_errors(one_target, shape, arguments, message):
     with pytest.raises(ck.TileError, match=message):
         quantise(np.zeros(shape, np.float32), *arguments)
+
+
+def test_bytes_with_8_bit_scales_are_not_taken_for_fp4(one_target):
+    w = rng.integers(-100, 100, (16, 64)).astype(ck.float16)
+    got = matmul(np.eye(64, dtype=ck.float16), quantise(w, ck.uint8, (1, 32), scale_dtype=MX).T)
+    np.testing.assert_array_equal(got, w.T)

@@ -11,12 +11,10 @@ from cktile_jit.ops.gemm.plan import choose
 from cktile_jit.ops.gemm.problem import Sizes
 from cktile_jit.ops.gemm.quantised import Stored
 from cktile_jit.pipelines import FAMILIES, Format, for_target, way_for
-from cktile_jit.pipelines.thin import SHORTEST_GROUP, THIN_TILES, can_stream
+from cktile_jit.pipelines.thin import SHORTEST_GROUP, THIN_ROWS, THIN_TILES, can_stream
 
 #: A step this deep suits every instruction that takes scales or fp4, and the usual groups.
 _DEPTH = 128
-#: Up to this many rows, weights are better unpacked again for each 32 than passed through LDS.
-_THIN_ROWS = 64
 #: With fewer for each wave, splitting K saves less than the second launch takes.
 _FEWEST_STEPS = 4
 
@@ -29,9 +27,11 @@ def choose_product(
     if formats is None:
         config, split = choose(target, stored[0].source, stored[1].source, sizes, asked, split_k)
         return Product(config), split
-    rows = asked.block[0] * 2 if asked.block else sizes.m
-    if rows <= _THIN_ROWS and not (asked.stages or asked.schedule) and can_stream(*formats):
-        config, split = _choose_thin(target, formats[1], stored[1].source.along_k, sizes, asked, split_k)
+    is_few = asked.block[0] <= 32 if asked.block else sizes.m <= for_target(THIN_ROWS, target)
+    if is_few and not (asked.stages or asked.schedule) and can_stream(*formats):
+        config, split = _choose_thin(
+            target, formats[1], stored[1].source.along_k, sizes, asked, split_k
+        )
         return Product(config, formats, has_zero, is_thin=True), split
     config, split = _choose_scaled(target, stored, formats, sizes, asked, split_k)
     return Product(config, formats, has_zero), split
@@ -42,17 +42,17 @@ def _choose_scaled(
     asked: Config, split_k: int | None,
 ) -> tuple[Config, Split]:  # fmt: skip
     way = way_for(target, *formats)
-    is_rescaled = way.name == "rescaled"
-    # A scale for each column of a lane's sums takes a register, and so does one for each row.
-    is_costly = way.name == "folded" or (
-        is_rescaled and formats[1].varies and formats[1].rows < _DEPTH
-    )
     a, b = (
         each.source._replace(
-            dtype=dtype, is_costly=is_costly or each.dtype != multiplied, is_rescaled=is_rescaled
+            dtype=stand_in,
+            is_unpacked=form.dtype != dtype or (way.name == "folded" and form.varies),
+            is_rescaled=way.name == "rescaled",
         )
-        for each, dtype, multiplied in zip(stored, way.stand_ins, way.dtypes, strict=True)
+        for each, form, dtype, stand_in in zip(
+            stored, formats, way.dtypes, way.stand_ins, strict=True
+        )
     )
+    b = b._replace(has_many_scales=b.is_rescaled and formats[1].varies and formats[1].rows < _DEPTH)
     if asked.block:
         asked = asked._replace(block=(*asked.block[:2], asked.block[2] // way.packing))
     config, split = choose(target, a, b, sizes._replace(k=sizes.k // way.packing), asked, split_k)

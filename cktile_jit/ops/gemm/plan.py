@@ -19,7 +19,7 @@ from cktile_jit.pipelines import (
     instructions_for,
     nearest_tile,
 )
-from cktile_jit.pipelines.tables import RESCALED_TILES
+from cktile_jit.pipelines.tables import RESCALED_TILES, TALL_TILES
 from cktile_jit.timing import card_of
 
 #: The shortest run of K that is worth a block of its own.
@@ -53,9 +53,12 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     """The family's tiles that these operands leave the registers for, and the caller allows."""
     ops, widened = instructions_for(target, a.dtype, b.dtype)
     tiles = for_target(FAMILIES, target).tiles if ops else PLAIN_TILES
-    tiles = for_target(RESCALED_TILES, target) if a.is_rescaled else tiles
+    if a.is_rescaled:
+        tiles = for_target(RESCALED_TILES, target)
+    elif b.is_unpacked and a.along_k and not a.is_unpacked:
+        tiles = for_target(TALL_TILES, target), *tiles
     itemsize = (widened or a.dtype).itemsize
-    is_crowded = any(source.is_large or source.is_costly for source in (a, b))
+    is_crowded = any(x.is_large or x.is_unpacked or x.has_many_scales for x in (a, b))
     # Narrow loads take a register and an address for each element, and sums of doubles take two.
     if not (a.is_wide and b.is_wide) or itemsize == 8:
         small = (tile for tile in tiles if tile.m * tile.n <= 64 * 64)
@@ -76,10 +79,15 @@ def _timed_candidates(
 ) -> tuple[list[tuple[GemmTile, Timer]], int]:
     """Each with what estimates its time, and the compute units to fill."""
     tiles, units = _candidates(target, a, b, asked), for_target(FAMILIES, target).compute_units
-    pipelines = [(tile, _pipeline(target, a, b, tile, asked)) for tile in tiles]
-    if "amdgcn" not in target.features:
-        return [(tile, counted_timer(pipeline, units)) for tile, pipeline in pipelines], units
-    return [(tile, modelled_timer(pipeline)) for tile, pipeline in pipelines], card_of(target).units
+    is_modelled, timers = "amdgcn" in target.features, []
+    for tile in tiles:
+        pipeline = _pipeline(target, a, b, tile, asked)
+        m, n, k = pipeline.block
+        costs = pipeline, (m * a.is_unpacked + n * b.is_unpacked) * k
+        timers.append(
+            (tile, modelled_timer(*costs) if is_modelled else counted_timer(*costs, units))
+        )
+    return timers, card_of(target).units if is_modelled else units
 
 
 def _suits(tile: GemmTile, asked: Config, target: ck.Target) -> bool:

@@ -36,8 +36,10 @@ class Source(NamedTuple):
     is_wide: bool
     #: Whether it spans 2 GiB, so that its offsets need 64 bits.
     is_large: bool = False
-    #: Whether unpacking it, or its scales, take many registers.
-    is_costly: bool = False
+    #: Whether it is widened or scaled on its way to LDS.
+    is_unpacked: bool = False
+    #: Whether each column of a lane's sums has a scale, and so takes a register more.
+    has_many_scales: bool = False
     #: Whether the loop scales each group's sums.
     is_rescaled: bool = False
 

@@ -19,11 +19,13 @@ Timer: TypeAlias = Callable[[Sizes, int, int], float]
 #: and read a partial sum; for a load to arrive, a launch, adding one part, and a byte of memory.
 _PRODUCT, _LOAD, _ROUND_TRIP = 1.4e-7, 1.8e-5, 4e-4
 _LATENCY, _LAUNCH, _PART, _BYTE = 1, 4, 0.015, 3.3e-7
+#: Likewise, for an SM to unpack a quantised element.
+_UNPACK = 8e-5
 
 
-def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
+def modelled_timer(pipeline: ck.GemmPipeline, unpacked: int) -> Timer:
     """By the timing model's outlines of the product, and of the sum of its parts."""
-    product, (height, width, depth) = gemm_outline(pipeline), pipeline.block
+    product, (height, width, depth) = gemm_outline(pipeline, unpacked), pipeline.block
     area = math.prod(piece_of((height, width)))
     operand, partial = pipeline.a_dtype.itemsize, pipeline.c_dtype.itemsize
     loaded = PARTS_IN_FLIGHT * area * partial
@@ -45,12 +47,12 @@ def modelled_timer(pipeline: ck.GemmPipeline) -> Timer:
     return timer
 
 
-def counted_timer(pipeline: ck.GemmPipeline, units: int) -> Timer:
+def counted_timer(pipeline: ck.GemmPipeline, unpacked: int, units: int) -> Timer:
     """For PTX, which has no model: the busiest SM's work or its waits, beside the memory's."""
     (height, width, depth), operand = pipeline.block, pipeline.a_dtype.itemsize
     lds_bytes = pipeline.stages * (height + width) * depth * operand
     resident = max(pipeline.target.unit.lds_bytes // lds_bytes, 1)
-    work = (_PRODUCT * height * width + _LOAD * (height + width)) * depth
+    work = (_PRODUCT * height * width + _LOAD * (height + width)) * depth + _UNPACK * unpacked
 
     def timer(sizes: Sizes, tiles: int, parts: int) -> float:
         batches, m, n, k = sizes
