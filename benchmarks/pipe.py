@@ -57,7 +57,7 @@ def figure(
     values = {"cktile_jit": 100 * timing.matrix_use}
     note = f"modelled, and no speed; {what}; {kernel.toolchain}; ours is bound by {timing.bound}"
     environments = ENVIRONMENTS.get(kernel.target.family, [{}])
-    if tried := [_try(target, *pair) for pair in product(peers, environments)]:
+    if tried := [try_triton(target, *pair) for pair in product(peers, environments)]:
         best = max(tried)
         values["Triton" if best.keeps_to_registers else "Triton, spilling"] = best.per_cent
         note += f"; Triton's best of {len(tried)} settings: {best.setting}"
@@ -88,7 +88,7 @@ def attentions(target: str) -> list[Any]:
     ]
 
 
-def _try(target: str, compile_: partial[Any], environment: dict[str, str]) -> Tried:
+def try_triton(target: str, compile_: partial[Any], environment: dict[str, str]) -> Tried:
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, environment, TRITON_CACHE_DIR=cache),

@@ -57,14 +57,17 @@ def backward(  # type: ignore[no-untyped-def]
         tl.store(dv + held, second.to(tl.float16))
 
 
-def amd_settings(target: str) -> list[dict[str, int]]:
-    """Tiles, waves and stages to try."""
-    tiles = ((64, 16, 4), (64, 32, 4), (128, 16, 8), (128, 32, 8))
-    if ck.get_target(target).wave_size == 64:
-        tiles = ((64, 32, 4), (128, 32, 4), (128, 64, 4), (128, 32, 8), (256, 32, 8))
+def amd_settings(target: str, part: str) -> list[dict[str, int]]:
+    """Tiles, waves and stages to try. Larger tiles for dK and dV spill hundreds of registers."""
+    is_wide = ck.get_target(target).wave_size == 64
+    tiles = [(64, 16, 4), (128, 16, 8), *[(64, 32, 4)] * (part == "dQ")]
+    if is_wide:
+        tiles = [(64, 32, 4), (128, 16, 4), (128, 32, 4), (128, 64, 4)]
+    occupancies = [{}, {"waves_per_eu": 2}] if is_wide else [{}]
     return [
-        {"own": own, "step": step, "num_warps": waves, "num_stages": stages}
-        for (own, step, waves), stages in product(tiles, (1, 2))
+        {"own": own, "step": step, "num_warps": waves, "num_stages": stages, **occupancy}
+        for (own, step, waves), stages, occupancy in product(tiles, (1, 2), occupancies)
+        if not occupancy or step < 64
     ]
 
 
