@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.dtypes import as_dtype
+from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.values import describe, facts_of
 from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.layout.arguments import as_int, as_ints
@@ -57,14 +57,7 @@ class AttentionPipeline:
                 "outside a kernel, `AttentionPipeline` needs `target=`, such as 'gfx942'"
             )
         self.target = gpu
-        self.dtype, self.heads = as_dtype(dtype), as_ints(heads, "the head sizes", 1, 2)
-        if self.dtype not in TYPES:
-            raise ck.TileError(f"attention takes {', '.join(map(str, TYPES))}, not {self.dtype}")
-        if any(head % HEAD_STEP or head > MAX_HEAD for head in self.heads):
-            raise ck.TileError(
-                f"the head sizes {self.heads} must be multiples of {HEAD_STEP}, up to {MAX_HEAD}; "
-                "round them up, since a window may hang over its view"
-            )
+        self.dtype, self.heads = checked_operands(dtype, heads)
         if tile is None:
             tile = attention_tiles(gpu, self.dtype, max(self.heads))[-1]
         _check_tile(tile)
@@ -251,6 +244,19 @@ class AttentionPipeline:
 def copied_width(head: int) -> int:
     """Tiles are copied in widths that are powers of two, and so split evenly among the lanes."""
     return 1 << (head - 1).bit_length()
+
+
+def checked_operands(dtype: Any, heads: Sequence[int]) -> tuple[DType, tuple[int, ...]]:
+    """The type, and the head sizes of K and of V, if attention takes them."""
+    dtype, heads = as_dtype(dtype), as_ints(heads, "the head sizes", 1, 2)
+    if dtype not in TYPES:
+        raise ck.TileError(f"attention takes {', '.join(map(str, TYPES))}, not {dtype}")
+    if any(head % HEAD_STEP or head > MAX_HEAD for head in heads):
+        raise ck.TileError(
+            f"the head sizes {heads} must be multiples of {HEAD_STEP}, up to {MAX_HEAD}; "
+            "round them up, since a window may hang over its view"
+        )
+    return dtype, heads
 
 
 def _check_tile(tile: Any) -> None:

@@ -16,11 +16,12 @@ from functools import partial
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.dtypes import as_dtype
-from cktile_jit.pipelines.attention import copied_width
+from cktile_jit.emit.values import describe
+from cktile_jit.pipelines.attention import checked_operands, copied_width
 from cktile_jit.pipelines.attention_backward_tables import BackwardTile
 from cktile_jit.pipelines.attention_schedules import ahead
 from cktile_jit.pipelines.attention_tables import HEAD_STEP
+from cktile_jit.pipelines.callbacks import check_steps
 from cktile_jit.pipelines.products import PlainProduct
 from cktile_jit.pipelines.routes import panelled_route, route_by_runs, straight_route
 from cktile_jit.pipelines.softmax import rounded_weights
@@ -38,9 +39,8 @@ class AttentionBackwardPipeline:
     """
 
     def __init__(self, dtype: Any, heads: Sequence[int], tile: BackwardTile) -> None:
-        self.dtype, self.heads, self.tile = as_dtype(dtype), tuple(heads), tile
-        if any(head % HEAD_STEP for head in self.heads):
-            raise ck.TileError(f"the head sizes {self.heads} must be multiples of {HEAD_STEP}")
+        (self.dtype, self.heads), self.tile = checked_operands(dtype, heads), tile
+        self.target = checked_target(tile)
         self.scoring, self.summing = self._products()
         self.scores = self.scoring.c
         self.own = [(tile.waves * tile.rows, copied_width(head)) for head in self.heads]
@@ -60,7 +60,9 @@ class AttentionBackwardPipeline:
         product = partial(
             ck.WaveWiseMma, dtype, dtype, ck.float32, waves=waves, transposed_c=tile.transposed_c
         )
-        mma = product((tile.rows, tile.step, HEAD_STEP if tile.rows == 16 else HEAD_STEP // 2))
+        # A lane reads 16 bytes of a row at once, and a wave has so many lanes for each row.
+        lanes = ck.get_warp_size() // min(tile.rows, tile.step)
+        mma = product((tile.rows, tile.step, max(8 * lanes, 16)))
         depth = min(max(mma.block_k, 16), tile.step)
         return mma, product((tile.rows, HEAD_STEP, depth), k_pack=mma.c_pack)
 
@@ -88,6 +90,7 @@ class AttentionBackwardPipeline:
             _BothWays(self.streamed[side], self.dtype, tile, wanted[side]) for side in (0, 1)
         ]
         first = windows(0)
+        check_call(self, own, first, steps)
         notes = Notes(tile) if len(first) > 2 else None
 
         def fetch(step: Any, found: Sequence[ck.TileWindow]) -> None:
@@ -97,7 +100,7 @@ class AttentionBackwardPipeline:
                 stream.fetch(step, window)
 
         fetch(0, first)
-        held = [self._hold(own[side], self.heads[side]) for side in sides]
+        held = [self._hold(own[side], self.heads[side], tile.held_in[side]) for side in sides]
         zeros = ck.full(self.summing.c, 0, ck.float32)
         sums = [
             ck.concatenate([zeros] * (head // HEAD_STEP), axis=1) if want else None
@@ -116,7 +119,8 @@ class AttentionBackwardPipeline:
                 ck.block_sync_lds()
 
             scores, *others = (partial(self._score, held[i], streams[i], i, step) for i in sides)
-            weights = weigh(step, scores(), others[0] if others else None, landed)
+            found = weigh(step, scores(), others[0] if others else None, landed)
+            weights = checked_weights(found, wanted, self.scores)
             sums = [
                 self._add_up(sums[side], weights[side], streams[side], step) if want else None
                 for side, want in enumerate(wanted)
@@ -125,12 +129,12 @@ class AttentionBackwardPipeline:
             ck.async_load_wait()
         return sums
 
-    def _hold(self, window: ck.TileWindow, head: int) -> Callable[[int], Any]:
+    def _hold(self, window: ck.TileWindow, head: int, place: str) -> Callable[[int], Any]:
         """Gives the own rows' columns from `k` on, as an operand."""
         operand, tile = self.scoring.a, self.tile
         depth = operand.lengths[1]
         source: Any = window
-        if tile.held_in == "lds":
+        if place == "lds":
             route = straight_route(window.lengths, self.dtype, tile.waves, tile.pad)
             source = ck.make_lds_view(route.layout, self.dtype)
             ck.store_tile(source, ck.load_tile(window, route.distribution))
@@ -138,7 +142,7 @@ class AttentionBackwardPipeline:
         def columns(k: int) -> Any:
             return ck.load_tile(source[:, k : k + depth], operand)
 
-        if tile.held_in == "registers":
+        if place == "registers":
             return {k: columns(k) for k in range(0, head, depth)}.__getitem__
         return columns
 
@@ -163,6 +167,43 @@ class AttentionBackwardPipeline:
             a = ck.convert_tile(part, product.a, at_most="lanes")
             pieces = [product(a, next(operands), piece) for piece in pieces]
         return ck.concatenate(pieces, axis=1)
+
+
+def checked_target(tile: Any) -> ck.Target:
+    """That of the kernel in which a backward pipeline with this tile is made."""
+    if not isinstance(tile, BackwardTile):
+        raise ck.TileError(
+            f"`tile` must be a BackwardTile, not {describe(tile)}; see `attention_backward_tiles`"
+        )
+    if (target := ck.current_target()) is None:
+        raise ck.TileError("a backward pipeline is made inside a kernel")
+    return target
+
+
+def check_call(pipeline: Any, own: Sequence[Any], streamed: Sequence[Any], steps: Any) -> None:
+    check_steps(pipeline, steps)
+    for name, windows in (("own", own), ("streamed", streamed[:2])):
+        lengths = getattr(pipeline, name)
+        found = [(x.lengths, x.dtype) if isinstance(x, ck.TileWindow) else None for x in windows]
+        if found != [(each, pipeline.dtype) for each in lengths]:
+            raise ck.TileError(
+                f"the {name} arrays need two windows of {pipeline.dtype} with the lengths "
+                f"`pipeline.{name}`, {lengths}, but they have {', '.join(map(describe, windows))}"
+            )
+
+
+def checked_weights(found: Any, wanted: Sequence[bool], scores: ck.Distribution) -> Sequence[Any]:
+    """What `weigh` returned."""
+    is_pair = isinstance(found, Sequence) and len(found) == 2
+    if not is_pair or any(
+        want and not (isinstance(tile, ck.DistributedTensor) and tile.lengths == scores.lengths)
+        for tile, want in zip(found, wanted, strict=True)
+    ):
+        raise ck.TileError(
+            f"`weigh` returned {describe(found)}; it must return a pair, with a tile of "
+            f"{scores.lengths} for each array that is wanted"
+        )
+    return found
 
 
 @dataclass(init=False)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from functools import cache, partial
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import as_dtype
+from cktile_jit.layout.arguments import as_int
+from cktile_jit.pipelines.attention_tables import MAX_HEAD
 from cktile_jit.pipelines.tables import for_target
 
 
@@ -16,8 +18,8 @@ class BackwardTile(NamedTuple):
     waves: int
     rows: int
     step: int
-    #: Where the own rows stay: in "registers", in "lds", or in "memory", whence each step reads.
-    held_in: str = "registers"
+    #: Where each own array stays: in "registers", in "lds", or in "memory", whence each step reads.
+    held_in: tuple[str, str] = ("registers", "registers")
     #: Whether dK and dV take a launch each, since both would not fit in registers.
     apart: bool = False
     #: Whether the products read LDS themselves, as `BlockGemm`'s do. The own rows then stay there.
@@ -33,24 +35,26 @@ class BackwardTile(NamedTuple):
     lift: int = 0
 
 
+_HALF, _LDS, _MEMORY = ("registers", "lds"), ("lds", "lds"), ("memory", "memory")
 _mfma = partial(BackwardTile, run=4, pad=8)
 _cdna4 = partial(BackwardTile, direct=True)
 _wmma = partial(BackwardTile, pad=8)
+_wide = partial(_wmma, held_in=_MEMORY, reads_ahead=False)
 _nvidia = partial(BackwardTile, direct=True, pad=8, transposed_c=False)
-_hopper = partial(BackwardTile, held_in="lds", asynchronous=True)
-_plain = partial(BackwardTile, run=4, plain=True, held_in="memory")
+_hopper = partial(BackwardTile, held_in=_LDS, asynchronous=True)
+_plain = partial(BackwardTile, run=4, plain=True, held_in=_LDS, reads_ahead=False)
 
 _Tiles = dict[int, tuple[BackwardTile, BackwardTile]]
 
 _CDNA: _Tiles = {
     64: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 32, registers=256)),
-    128: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 32)),
-    256: (_mfma(4, 16, 16), _mfma(4, 16, 16)),
+    128: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 16, registers=256, reads_ahead=False)),
+    256: (_mfma(4, 16, 16), _mfma(8, 16, 16, registers=256, reads_ahead=False)),
 }
 _NVIDIA: _Tiles = {
     64: (_nvidia(4, 32, 32), _nvidia(4, 16, 64)),
-    128: (_nvidia(4, 16, 32), _nvidia(4, 16, 32, "lds")),
-    256: (_nvidia(4, 16, 16, "lds"), _nvidia(4, 16, 16, "lds", apart=True)),
+    128: (_nvidia(4, 16, 32), _nvidia(4, 16, 32, _LDS)),
+    256: (_nvidia(4, 16, 16, _LDS, pad=0), _nvidia(4, 16, 16, _LDS, apart=True, pad=0)),
 }
 #: By family, and then by the greatest head size: the tile for dQ, and that for dK and dV.
 TILES: dict[str, _Tiles] = {
@@ -58,18 +62,18 @@ TILES: dict[str, _Tiles] = {
     "cdna3": _CDNA,
     "cdna4": {
         64: (_cdna4(4, 32, 32, registers=256), _cdna4(4, 32, 32, registers=256)),
-        128: (_cdna4(4, 32, 32, registers=256), _cdna4(4, 16, 32, registers=256)),
+        128: (_cdna4(4, 32, 32, registers=256), _cdna4(4, 32, 32, _HALF, registers=256)),
         256: (_cdna4(4, 16, 32), _cdna4(4, 16, 32)),
     },
     "rdna3": {
         64: (_wmma(4, 16, 32), _wmma(4, 16, 16)),
-        128: (_wmma(4, 16, 16, "lds"), _wmma(4, 16, 16, "lds")),
-        256: (_wmma(4, 16, 16, "memory"), _wmma(4, 16, 16, "memory", apart=True)),
+        128: (_wmma(4, 16, 16, _HALF), _wmma(4, 16, 16, _LDS)),
+        256: (_wide(8, 16, 16), _wide(8, 16, 16, apart=True)),
     },
     "rdna4": {
         64: (_wmma(4, 16, 32), _wmma(4, 16, 32)),
-        128: (_wmma(4, 16, 32), _wmma(4, 16, 16, "lds")),
-        256: (_wmma(8, 16, 16, "memory"), _wmma(8, 16, 16, "memory", apart=True)),
+        128: (_wmma(8, 16, 32), _wmma(8, 16, 16, _HALF)),
+        256: (_wmma(8, 16, 16, _MEMORY), _wmma(8, 16, 16, _MEMORY, apart=True)),
     },
     "ampere": _NVIDIA,
     "hopper": {
@@ -80,11 +84,12 @@ TILES: dict[str, _Tiles] = {
 
 _CDNA_FLOAT32: _Tiles = {
     128: (_mfma(4, 16, 16, pad=0), _mfma(4, 16, 16, pad=0)),
-    256: (_mfma(4, 16, 16, pad=0), _mfma(4, 16, 16, "memory", apart=True, pad=0)),
+    256: (_mfma(4, 16, 16, pad=0), _mfma(4, 16, 16, _MEMORY, apart=True, pad=0)),
 }
 _PLAIN: _Tiles = {
     64: (_plain(4, 8, 16), _plain(4, 8, 16)),
-    256: (_plain(8, 4, 8), _plain(8, 4, 8)),
+    128: (_plain(8, 4, 8), _plain(8, 4, 8)),
+    256: (_plain(8, 4, 8, held_in=_MEMORY), _plain(8, 4, 8, held_in=_MEMORY)),
 }
 FLOAT32_TILES: dict[str, _Tiles] = {
     **dict.fromkeys(("cdna2", "cdna3", "cdna4"), _CDNA_FLOAT32),
@@ -92,12 +97,14 @@ FLOAT32_TILES: dict[str, _Tiles] = {
 }
 
 
-@cache
 def attention_backward_tiles(
-    target: ck.Target, dtype: DType, head: int
+    target: str | ck.Target, dtype: Any, head: int
 ) -> tuple[BackwardTile, BackwardTile]:
     """The tile for dQ, and that for dK and dV."""
-    table = for_target(FLOAT32_TILES if dtype == ck.float32 else TILES, target)
+    if as_int(head, "the head size", 0) > MAX_HEAD:
+        raise ck.TileError(f"attention takes heads of up to {MAX_HEAD}, not {head}")
+    tables = FLOAT32_TILES if as_dtype(dtype) == ck.float32 else TILES
+    table = for_target(tables, ck.get_target(target))
     return next(tiles for most, tiles in table.items() if head <= most)
 
 
@@ -107,11 +114,8 @@ ONE_PASS_TILES: dict[str, dict[int, BackwardTile]] = {
 }
 
 
-@cache
-def one_pass_backward_tile(
-    target: ck.Target, dtype: DType, heads: tuple[int, int]
-) -> BackwardTile | None:
+def one_pass_backward_tile(target: str | ck.Target, dtype: Any, head: int) -> BackwardTile | None:
     """None where two passes are the only way."""
-    table = ONE_PASS_TILES.get(target.family, {}) if dtype.itemsize == 2 else {}
-    fitting = (tile for most, tile in table.items() if heads[0] == heads[1] <= most)
-    return next(fitting, None)
+    is_narrow = as_dtype(dtype).itemsize == 2
+    table = ONE_PASS_TILES.get(ck.get_target(target).family, {}) if is_narrow else {}
+    return next((tile for most, tile in table.items() if head <= most), None)

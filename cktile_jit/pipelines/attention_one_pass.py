@@ -17,9 +17,13 @@ from functools import partial
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.dtypes import as_dtype
-from cktile_jit.pipelines.attention import copied_width
-from cktile_jit.pipelines.attention_backward import Notes
+from cktile_jit.pipelines.attention import checked_operands, copied_width
+from cktile_jit.pipelines.attention_backward import (
+    Notes,
+    check_call,
+    checked_target,
+    checked_weights,
+)
 from cktile_jit.pipelines.attention_backward_tables import BackwardTile
 from cktile_jit.pipelines.softmax import rounded_weights
 
@@ -31,11 +35,12 @@ _FEW_ROWS, _MANY_ROWS = 32, 64
 class OnePassBackwardPipeline:
     """As `AttentionBackwardPipeline` for K and V, with a tile from `one_pass_backward_tile`.
 
-    `.share` is the distribution of a step's share of dQ.
+    `windows` must give notes too. `.share` is the distribution of a step's share of dQ.
     """
 
     def __init__(self, dtype: Any, heads: Sequence[int], tile: BackwardTile) -> None:
-        self.dtype, self.head, self.tile = as_dtype(dtype), max(heads), tile
+        self.dtype, heads = checked_operands(dtype, heads)
+        self.target, self.head, self.tile = checked_target(tile), max(heads), tile
         self.keys = keys = tile.waves * tile.rows
         self.own = [(keys, copied_width(self.head))] * 2
         self.streamed = [(tile.step, copied_width(self.head))] * 2
@@ -83,6 +88,7 @@ class OnePassBackwardPipeline:
                 scores = mma(a, ck.load_tile(streamed[side][:, k : k + _DEPTH], mma.b), scores)
             return scores
 
+        check_call(self, own, windows(0), steps)
         copy(held, own)
         fetch(0)
         sums, half = ck.full(self.summing.c, 0, ck.float32), ck.wave_id() // (tile.waves // 2)
@@ -92,8 +98,8 @@ class OnePassBackwardPipeline:
             ck.block_sync_lds()
             fetch(step + 1)
             found = weigh(step, score(streamed, 0), partial(score, streamed, 1), landed)
-            for side in (0, 1):
-                rounded = rounded_weights(found[side], dtype)
+            for side, each in enumerate(checked_weights(found, (True, True), self.scores)):
+                rounded = rounded_weights(each, dtype)
                 ck.store_tile(weights[side * keys : (side + 1) * keys, :], rounded)
             ck.block_sync_lds()
 

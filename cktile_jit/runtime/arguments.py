@@ -137,7 +137,9 @@ def _is_small(
 
 def outer_axes(itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """The fewest of the axes with the longest strides whose slices are small, if there are any."""
-    order = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    # Matrices that are broadcast over a batch or over heads are taken one at a time too.
+    reach = [stride or math.inf for stride in strides[:-2]] + list(strides[-2:])
+    order = sorted(range(len(shape)), key=lambda axis: -reach[axis])
     choices = (order[:count] for count in range(1, len(shape)) if min(strides) >= 0)
     return tuple(sorted(next((x for x in choices if _is_small(itemsize, shape, strides, x)), ())))
 

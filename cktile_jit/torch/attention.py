@@ -60,6 +60,14 @@ def _forward(q: Any, k: Any, v: Any, keeps: bool, *others: Any) -> tuple[Any, An
     return out, statistics
 
 
+def _flipped(mask: Any) -> Any:
+    """A copy that lies along the queries, if one serves all the heads."""
+    if mask is None or mask.stride(1) or mask.stride(2) <= 1:
+        return None
+    own = mask[:, :1] if mask.stride(0) else mask[:1, :1]
+    return own.mT.contiguous().mT.expand(mask.shape)
+
+
 class _Attention(Definition):
     schema = f"(Tensor q, Tensor k, Tensor v, bool keeps, {', '.join(_RULES)}) -> (Tensor, Tensor)"
     run, fake = staticmethod(_forward), staticmethod(_results)
@@ -106,7 +114,8 @@ class _AttentionBackward(Definition):
         # The gradient of a sum is one number broadcast, which would be loaded an element at a time.
         grads = grad if grad.stride(3) == 1 else grad.contiguous(), log_grad
         written = *found[:3], found[3] if for_mask else None
-        passes.backward((q, k, v), (out, statistics), grads, written, rules, partial(_workspace, q))
+        new, flipped = partial(_workspace, q), _flipped(rules.mask)
+        passes.backward((q, k, v), (out, statistics), grads, written, rules, new, flipped)
         return found
 
     @staticmethod

@@ -30,23 +30,30 @@ def test_the_ready_kernel_has_gradients_on_every_target(target):
 
 
 @pytest.mark.parametrize(
-    "name, dim, dtype",
+    "target, dim, dtype",
     [
         ("gfx950", 128, torch.bfloat16),
         ("gfx1100", 128, torch.float16),
         ("gfx1201", 136, torch.float16),
         ("gfx1201", 32, torch.float32),
+        ("gfx942", 128, torch.float16),
+        ("sm_90", 96, torch.bfloat16),
+        ("sm_90", 256, torch.float16),
     ],
+    indirect=["target"],
 )
-def test_other_tiles(name, dim, dtype):
-    with ck.simulate(name):
-        assert_like_torch(inputs(dims=(dim, dim), dtype=dtype))
+def test_other_tiles(target, dim, dtype):
+    assert_like_torch(inputs(dims=(dim, dim), dtype=dtype))
 
 
 def test_a_boolean_mask_whose_rows_may_be_empty(any_wave):
     mask = randn((2, 1, 40, 70))[0] > 0
     mask[0, 0, 3] = mask[1, 0, 5, :64] = False
     assert_like_torch(inputs(), mask)
+
+
+def test_a_mask_for_padding(any_wave):
+    assert_like_torch(inputs(80), (torch.arange(70) < torch.tensor([[70], [9]]))[:, None, None])
 
 
 @pytest.mark.parametrize("scale", [None, -0.3])

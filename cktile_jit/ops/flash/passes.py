@@ -44,7 +44,7 @@ def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new
     is_few = queries <= FEW_QUERIES
     # A few queries leave most of a tile empty, so their group fills it and reads K and V once.
     stack = options.group if is_few else 1
-    overlaps = rules.is_banded and not options.scaled and rules.key_bounds is None
+    overlaps = rules.is_banded and not options.scaled
     rows = min(1 << (stack * queries - 1).bit_length(), 1024)
     tile = _forward_tile(target, _dtype(q.dtype), max(options.heads), rows, overlaps)
     blocks = -(-stack * queries // (tile.waves * tile.queries))
@@ -77,10 +77,12 @@ def backward(
     found: tuple[Any, ...],
     rules: Rules,
     new: New,
+    flipped_mask: Any = None,
 ) -> None:
     """From `forward`'s `results` and their `grads`, writes the gradients of Q, K, V and the mask.
 
     Those of the statistics and of the mask may be None. The mask's must start as zeros.
+    `flipped_mask` is the same mask with its queries side by side, as a block of keys reads it best.
     """
     (q, k, v), (dq, dk, dv, dmask), (grad, log_grad) = qkv, found, grads
     (batch, queries, keys), heads = rules.extent(q, k), q.shape[1]
@@ -88,7 +90,8 @@ def backward(
         return
     target, dtype, (terms, options) = target_for(q), _dtype(q.dtype), rules.for_kernels(q, k, v)
     given, head = Rules(*terms), max(options.heads)
-    for_q, for_kv = attention_backward_tiles(target, dtype, head)
+    is_costly = rules.seed is not None or options.has_cap or bool(options.program)
+    for_q, for_kv, whole = _backward_tiles(target, dtype, options.heads, is_costly)
     # Where the matrix instruction flushes subnormals, the weights are lifted clear of them.
     lift = for_kv.lift if dtype == ck.float16 else 0
 
@@ -106,11 +109,11 @@ def backward(
 
     def for_keys(tile: BackwardTile, shares: Any, ragged: bool, wanted: tuple[bool, bool]) -> None:
         blocks = -(-keys // (tile.waves * tile.rows))
-        args = q, k, v, grad, notes, dk, dv, shares, blocks, *terms
+        mask = given.mask if flipped_mask is None else flipped_mask
+        args = q, k, v, grad, notes, dk, dv, shares, blocks, mask, *terms[1:]
         constants = {"tile": tile, "options": options, "ragged": ragged, "lift": lift}
         kernels.dkv_kernel.launch(batch * k.shape[1] * blocks, *args, wanted=wanted, **constants)
 
-    whole = one_pass_backward_tile(target, dtype, options.heads)
     if whole and not rules.deterministic and dmask is None:
         blocks = -(-queries // whole.step)
         tiles = blocks if rules.query_bounds is None else q.shape[2] // whole.step + batch + 1
@@ -147,6 +150,20 @@ def _forward_tile(
 ) -> AttentionTile:
     """The fastest tiles have registers to spare for no option but a window."""
     tile = next(tile for tile in attention_tiles(target, dtype, head) if rows <= tile.max_seq)
+    if overlaps or tile.schedule == "lockstep":
+        return tile
     if tile.schedule == "asynchronous":
-        return tile if overlaps else tile._replace(keys=min(tile.keys, 64))
-    return tile if overlaps else tile._replace(schedule="lockstep")
+        return tile._replace(keys=min(tile.keys, 64))
+    return tile._replace(schedule="lockstep", waves=tile.waves // 2)
+
+
+@lru_cache(maxsize=256)
+def _backward_tiles(
+    target: ck.Target, dtype: DType, heads: tuple[int, int], is_costly: bool
+) -> tuple[BackwardTile, BackwardTile, BackwardTile | None]:
+    """For dQ, for dK and dV, and for one pass. Costly options need registers of their own."""
+    for_q, for_kv = attention_backward_tiles(target, dtype, max(heads))
+    if is_costly and max(heads) > 64:
+        for_kv = for_kv._replace(rows=min(for_kv.rows, 16))
+    whole = one_pass_backward_tile(target, dtype, heads[0]) if heads[0] == heads[1] else None
+    return for_q, for_kv, whole

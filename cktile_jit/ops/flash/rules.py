@@ -9,6 +9,7 @@ import numpy as np
 
 from cktile_jit.ops.flash.call import rounded_up
 from cktile_jit.pipelines import copied_width
+from cktile_jit.runtime.arrays import describe
 
 #: How many of the fields of `Rules` are arrays, and how many are arguments of the kernels.
 ARRAYS, TERMS = 11, 17
@@ -32,6 +33,8 @@ class Options(NamedTuple):
     has_cap: bool
     #: Whether scores are scaled before the softmax. If not, its exponent takes the scale for free.
     scaled: bool
+    #: Whether the mask is the same for all queries, as one for padding is.
+    mask_by_key: bool
     #: 0 if the keys are in no pages.
     page_size: int
     program: str
@@ -120,6 +123,7 @@ class Rules(NamedTuple):
             self.from_end,
             self.cap > 0,
             adds or self.cap > 0 or bool(self.program) or not _LEAST_SCALE <= scale <= 1,
+            self.mask is not None and describe(self.mask).strides[2] == 0,
             max(k.shape[2], 1) if self._is_paged else 0,
             self.program,
         )

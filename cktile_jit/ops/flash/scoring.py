@@ -146,9 +146,14 @@ class Scoring:
 
     def _masked(self, scores: Any, head: Any, column: Any) -> Any:
         view = self.queries.of(self.rules.mask, head, self.stack)
-        view = view.T if self.keys_down else view
-        window = ck.make_tile_window(view, scores.lengths, (self.first, column))
-        mask = ck.load_tile(window, scores.distribution)
+        axis, origin, spread = int(self.keys_down), (self.first, column), scores.distribution
+        if self.options.mask_by_key and self.stack == 1:
+            window = ck.make_tile_window(view[0], (scores.lengths[1 - axis],), (origin[1 - axis],))
+            mask = ck.load_tile(window, spread.reduced(axis))
+            mask = mask[:, None] if self.keys_down else mask[None, :]
+        else:
+            window = ck.make_tile_window(view.T if self.keys_down else view, scores.lengths, origin)
+            mask = ck.load_tile(window, spread)
         if mask.dtype.kind == "b":
             return ck.where(mask, scores, -math.inf)
         bias = _real(mask)

@@ -1,0 +1,74 @@
+"""The backward pipeline in a user's own kernel, and attention's passes without torch."""
+
+import numpy as np
+import pytest
+
+import cktile_jit as ck
+from cktile_jit.ops.flash import passes
+from cktile_jit.ops.flash.rules import Rules
+from cktile_jit.pipelines import AttentionBackwardPipeline, attention_backward_tiles
+
+
+def products(step, scores, find_slopes, notes):
+    return find_slopes(), scores
+
+
+@ck.tile_kernel
+def linear_attention(q, k, v, grad, dk, dv, *, weigh=products, rows=None):
+    """The gradients of `q @ k.T @ v`."""
+    tile = attention_backward_tiles(ck.current_target(), q.dtype, 32)[1]
+    pipeline = AttentionBackwardPipeline(q.dtype, (32, 32), tile)
+    own, streamed = rows or pipeline.own[0], pipeline.streamed[0]
+
+    def window(array, lengths, block):
+        return ck.make_tile_window(
+            ck.make_naive_tensor_view(array), lengths, (block * lengths[0], 0)
+        )
+
+    sums = pipeline(
+        [window(x, own, ck.block_id()) for x in (k, v)],
+        lambda step: [window(x, streamed, step) for x in (q, grad)],
+        ck.ceil_div(q.shape[0], streamed[0]),
+        weigh,
+        wanted=(True, True),
+    )
+    for array, found in zip((dk, dv), sums, strict=True):
+        ck.store_tile(window(array, own, ck.block_id()), found)
+
+
+def launch(**constants):
+    q, k, v, grad = np.random.default_rng(0).integers(-2, 3, (4, 70, 32)).astype(np.float16)
+    dk, dv = np.full((2, 70, 32), np.nan, np.float32)
+    linear_attention[2](q, k, v, grad, dk, dv, **constants)
+    q, k, v, grad = (x.astype(np.float32) for x in (q, k, v, grad))
+    assert np.array_equal(dk, v @ grad.T @ q) and np.array_equal(dv, k @ q.T @ grad)
+
+
+def test_a_users_own_weights(any_wave):
+    launch()
+
+
+@pytest.mark.parametrize(
+    "constants, message",
+    [
+        ({"rows": (16, 32)}, "the own arrays need two windows of float16"),
+        ({"weigh": lambda step, scores, *_: scores}, "it must return a pair"),
+    ],
+)
+def test_a_wrong_argument_is_an_error(one_target, constants, message):
+    with pytest.raises(ck.TileError, match=message):
+        launch(**constants)
+
+
+@pytest.mark.parametrize("name", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
+def test_the_default_tiles_keep_the_pipe_busy_and_spill_nothing(name):
+    def new(shape, zeroed=False):
+        return np.empty(shape, np.float32)
+
+    q = np.empty((1, 8, 4096, 128), np.float16)
+    results = q, new((3, *q.shape[:3]))
+    with ck.dry_run(name) as run:
+        passes.backward((q, q, q), results, (q, None), (q, q, q, None), Rules(right=0), new)
+    for kernel in (each.kernel for each in run.launches[1:]):
+        assert not kernel.spills and not kernel.hazards
+        assert kernel.report().timing.matrix_use > 0.55
