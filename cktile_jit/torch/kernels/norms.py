@@ -50,12 +50,18 @@ def norm_backward_kernel(
     """`dweight` and `dbias` have rows for each block, which start as zeros unless `resident`."""
     own = Rows(x, ck.block_id() * split.rows, split)
     columns = [0] if split.resident else range(0, own.length, split.width)
+    if own.can_fetch and "ptx" in ck.current_target().features:
+        ck.set_waves_per_eu(4)  # Left alone, ptxas takes more registers than two blocks can have.
     parts = dweight, dbias
     totals = [ck.full(own.distribution, 0, own.dtype) for _ in parts]
 
-    for first in range(own.first, x.shape[0], ck.grid_size(0) * split.rows):
+    # The totals leave room for few blocks, so each has its next rows on their way as it works.
+    stride = ck.grid_size(0) * split.rows
+    ahead = [own.fetch(matrix) for matrix in (x, grad)]
+    for first in range(own.first, x.shape[0], stride):
         rows = Rows(x, first, split)
-        x_at, grad_at = rows.reader(x), rows.reader(grad)
+        x_at, grad_at = rows.reader(x, fetched=ahead[0]), rows.reader(grad, fetched=ahead[1])
+        ahead = [Rows(x, first + stride, split).fetch(matrix) for matrix in (x, grad)]
         pivot, mean, scale, offset, slope = _statistics(rows, x_at, grad_at, weight, eps, centred)
         scale = ck.where(rows.row < x.shape[0], scale, 0)
         for column in columns:

@@ -65,6 +65,7 @@ class Rows:
         widest = self._spread(split.width, 16 // x.dtype.itemsize)
         vector = ck.load_store_traits(self._window(x, 0), widest).vector_width
         self.distribution = self._spread(split.width, vector)
+        self.can_fetch = split.resident and self._is_coarse and vector > 1
 
     def _spread(self, width: int, vector: int) -> ck.Distribution:
         rows, lanes = self.split[:2]
@@ -84,10 +85,16 @@ class Rows:
     def store(self, matrix: Any, column: Any, chunk: ck.DistributedTensor) -> None:
         ck.store_tile(self._window(matrix, column), chunk.astype(matrix.dtype))
 
-    def reader(self, matrix: Any, fill: float = 0) -> Callable[[Any], ck.DistributedTensor]:
-        """`load` for several passes. A resident row is read once, here."""
+    def fetch(self, matrix: Any) -> Any:
+        """Start to load the rows, if they can wait in few registers."""
+        return ck.load_tile(self._window(matrix, 0), self.distribution) if self.can_fetch else None
+
+    def reader(
+        self, matrix: Any, fill: float = 0, fetched: Any = None
+    ) -> Callable[[Any], ck.DistributedTensor]:
+        """`load` for several passes. A resident row is read once: here, unless it was `fetched`."""
         if self.split.resident:
-            whole = self.load(matrix, 0, fill)
+            whole = self.load(matrix, 0, fill) if fetched is None else fetched.astype(self.dtype)
             return lambda column: whole
         return lambda column: self.load(matrix, column, fill)
 
