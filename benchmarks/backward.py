@@ -29,7 +29,7 @@ def run() -> Iterator[Figure | Skipped]:
         yield backward(target, with_triton=not why)
 
 
-def _new(shape: tuple[int, ...], zeroed: bool = False) -> Any:
+def _new(shape: tuple[int, ...]) -> Any:
     return np.empty(shape, np.float32)
 
 

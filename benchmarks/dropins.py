@@ -27,7 +27,7 @@ def run() -> Iterator[Figure | Skipped]:
     if why := missing("torch"):
         yield Skipped("the drop-ins", why)
         return
-    yield from map(memory, ("gfx942", "sm_90"))
+    yield memory("gfx942")
     if why := missing("gpu"):
         yield Skipped("the drop-ins' speed", why)
         return
@@ -66,10 +66,6 @@ def attention(shape: tuple[int, ...], causal: bool) -> Figure:
 
     import cktile_jit.torch as ours
 
-    def repeatable(*qkv: Any) -> Any:
-        rows_first = (x.transpose(1, 2) for x in qkv)
-        return ours.flash_attn_func(*rows_first, causal=causal, deterministic=True).transpose(1, 2)
-
     def flash(*qkv: Any) -> Any:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
             return peer(*qkv)
@@ -77,7 +73,6 @@ def attention(shape: tuple[int, ...], causal: bool) -> Figure:
     peer = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
     functions = {
         "cktile_jit": partial(ours.scaled_dot_product_attention, is_causal=causal),
-        "cktile_jit, deterministic": repeatable,
         "torch, flash back end": flash,
         "torch, its own choice": peer,
     }

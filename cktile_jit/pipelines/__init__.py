@@ -6,9 +6,7 @@ from cktile_jit.pipelines.attention_backward_asynchronous import backward_pipeli
 from cktile_jit.pipelines.attention_backward_tables import (
     BackwardTile,
     attention_backward_tiles,
-    one_pass_backward_tile,
 )
-from cktile_jit.pipelines.attention_one_pass import OnePassBackwardPipeline
 from cktile_jit.pipelines.attention_tables import (
     FEW_QUERIES,
     HEAD_STEP,
@@ -72,7 +70,6 @@ __all__ = [
     "GemmPipeline",
     "GemmTile",
     "GroupTile",
-    "OnePassBackwardPipeline",
     "OnlineSoftmax",
     "PingPong",
     "PlainProduct",
@@ -108,7 +105,6 @@ __all__ = [
     "lies_along_k",
     "most_row_tiles",
     "nearest_tile",
-    "one_pass_backward_tile",
     "panelled_route",
     "place_group_tile",
     "place_tile",

@@ -7,7 +7,12 @@ from functools import partial
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.pipelines.attention_backward import AttentionBackwardPipeline, Notes
+from cktile_jit.pipelines.attention_backward import (
+    AttentionBackwardPipeline,
+    Notes,
+    check_call,
+    checked_weights,
+)
 from cktile_jit.pipelines.attention_backward_tables import BackwardTile
 from cktile_jit.pipelines.routes import route_for
 from cktile_jit.pipelines.softmax import rounded_weights
@@ -18,7 +23,8 @@ def backward_pipeline(
     dtype: Any, heads: Sequence[int], tile: BackwardTile
 ) -> AttentionBackwardPipeline:
     """The pipeline for one of `attention_backward_tiles`."""
-    return (_Asynchronous if tile.asynchronous else AttentionBackwardPipeline)(dtype, heads, tile)
+    is_asynchronous = isinstance(tile, BackwardTile) and tile.asynchronous
+    return (_Asynchronous if is_asynchronous else AttentionBackwardPipeline)(dtype, heads, tile)
 
 
 class _Asynchronous(AttentionBackwardPipeline):
@@ -44,9 +50,10 @@ class _Asynchronous(AttentionBackwardPipeline):
         ck.set_waves_per_eu(1)
         scoring = [self._gemm(tile.step, head) for head in heads[: 1 + wanted[0]]]
         summing = {side: self._gemm(heads[side], tile.step) for side in (0, 1) if wanted[side]}
+        first = windows(0)
+        check_call(self, own, first, steps)
         held = [self._stream(own[side].lengths, 1) for side in range(len(scoring))]
         streams = [self._stream(lengths, 2) for lengths in self.streamed]
-        first = windows(0)
         notes = Notes(tile) if len(first) > 2 else None
 
         def fetch(step: Any, found: Sequence[ck.TileWindow]) -> None:
@@ -75,7 +82,8 @@ class _Asynchronous(AttentionBackwardPipeline):
             scores, *others = [score(side, step) for side in range(len(scoring))]
             fetch(step + 1, windows(step + 1))
             find_slopes = partial(scoring[1].finish, others[0]) if others else None
-            weights = weigh(step, scoring[0].finish(scores), find_slopes, landed)
+            found = weigh(step, scoring[0].finish(scores), find_slopes, landed)
+            weights = checked_weights(found, wanted, self.scores)
             pending = {side: add_up(side, step, weights[side]) for side in reversed(summing)}
             sums = {side: summing[side].finish(pending[side]) for side in summing}
         ck.async_load_wait()

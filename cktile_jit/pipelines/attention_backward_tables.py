@@ -106,16 +106,3 @@ def attention_backward_tiles(
     tables = FLOAT32_TILES if as_dtype(dtype) == ck.float32 else TILES
     table = for_target(tables, ck.get_target(target))
     return next(tiles for most, tiles in table.items() if head <= most)
-
-
-#: The same for one pass, on the families that have LDS for it.
-ONE_PASS_TILES: dict[str, dict[int, BackwardTile]] = {
-    "hopper": {128: _nvidia(8, 16, 64), 256: _nvidia(8, 8, 64)},
-}
-
-
-def one_pass_backward_tile(target: str | ck.Target, dtype: Any, head: int) -> BackwardTile | None:
-    """None where two passes are the only way."""
-    is_narrow = as_dtype(dtype).itemsize == 2
-    table = ONE_PASS_TILES.get(ck.get_target(target).family, {}) if is_narrow else {}
-    return next((tile for most, tile in table.items() if head <= most), None)

@@ -17,8 +17,7 @@ from cktile_jit.torch.operator import Definition, Operator
 _RULES = (
     *(f"Tensor? {name}" for name in Rules._fields[:ARRAYS]),
     "float? scale, float cap, SymInt left, SymInt right, float dropout, SymInt appended",
-    "bool from_end, SymInt most_queries, SymInt most_keys, SymInt splits",
-    "bool deterministic, str program",
+    "bool from_end, SymInt most_queries, SymInt most_keys, SymInt splits, str program",
 )
 
 
@@ -38,7 +37,7 @@ def _new(like: Any, width: int, rules: Rules) -> Any:
     return make((batch, heads, rows, width))
 
 
-def _workspace(like: Any, shape: tuple[int, ...], zeroed: bool) -> Any:
+def _workspace(like: Any, shape: tuple[int, ...], zeroed: bool = False) -> Any:
     return (like.new_zeros if zeroed else like.new_empty)(shape, dtype=torch.float32)
 
 
@@ -109,8 +108,6 @@ class _AttentionBackward(Definition):
         rules, found = Rules(*others), _AttentionBackward.fake(*args)
         if not statistics.shape[0]:  # A graph that was exported for inference is being trained.
             out, statistics = _forward(q, k, v, True, *rules)
-        if torch.are_deterministic_algorithms_enabled():
-            rules = rules._replace(deterministic=True)
         # The gradient of a sum is one number broadcast, which would be loaded an element at a time.
         grads = grad if grad.stride(3) == 1 else grad.contiguous(), log_grad
         written = *found[:3], found[3] if for_mask else None

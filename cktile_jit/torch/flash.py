@@ -29,7 +29,7 @@ def flash_attn_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
-    """Attention on tensors of (batch, sequence, head, dim).
+    """Attention on tensors of (batch, sequence, head, dim). It is always deterministic.
 
     `causal`, `window_size` and `alibi_slopes` count from a diagonal on which the last query meets
     the last key. `alibi_slopes` is (head,) or (batch, head). With `return_attn_probs` it gives the
@@ -39,7 +39,7 @@ def flash_attn_func(
     q, k, v = (_heads_first(op, x, _BATCHED) for x in checks.operands(op, q, k, v))
     result_shape(q.shape, k.shape, v.shape)
     rules = _scoring(op, q.shape[:2], softmax_scale, causal, window_size, softcap, alibi_slopes)
-    rules |= _training(op, q, dropout_p, deterministic, return_attn_probs)
+    rules |= _training(op, q, dropout_p, return_attn_probs)
     out, statistics = attend(q, k, v, Rules(**rules), for_logs=bool(return_attn_probs))
     out = out.transpose(1, 2)
     return (out, statistics[0], q.new_empty(0)) if return_attn_probs else out
@@ -85,7 +85,7 @@ def flash_attn_varlen_func(
         most_queries=checks.count(op, "max_seqlen_q", max_seqlen_q),
         most_keys=checks.count(op, "max_seqlen_k", max_seqlen_k),
         **_scoring(op, heads, softmax_scale, causal, window_size, softcap, alibi_slopes),
-        **_training(op, q, dropout_p, deterministic, return_attn_probs),
+        **_training(op, q, dropout_p, return_attn_probs),
     )
     out, statistics = attend(q, k, v, rules, for_logs=bool(return_attn_probs))
     out = out.transpose(1, 2).squeeze(0)
@@ -185,11 +185,11 @@ def _scoring(
     }
 
 
-def _training(op: str, q: Any, dropout_p: Any, deterministic: Any, probs: Any) -> dict[str, Any]:
+def _training(op: str, q: Any, dropout_p: Any, probs: Any) -> dict[str, Any]:
     if probs and dropout_p:
         raise TileError(f"{op} has no `return_attn_probs` with dropout: it keeps no probabilities")
     dropout, seed = checks.dropout(op, dropout_p, q)
-    return {"dropout": dropout, "seed": seed, "deterministic": bool(deterministic)}
+    return {"dropout": dropout, "seed": seed}
 
 
 def _angles(op: str, cos: Any, sin: Any, dim: int) -> tuple[Any, Any]:

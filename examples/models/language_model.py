@@ -4,7 +4,7 @@
     python examples/models/language_model.py                     # on the GPU
     python examples/models/language_model.py --simulate gfx1100  # on the CPU, for some minutes
 
-It downloads SmolLM2-135M-Instruct, of 270 MB, and compares tokens and losses with torch's float32.
+It downloads SmolLM2-135M-Instruct, of 270 MB, and compares tokens and losses with torch's.
 """
 
 import argparse
@@ -90,18 +90,18 @@ def train(model, batch, steps, autocast, report, cross_entropy):
 
 
 def compare(model, prompts, batch, count, steps, dtype):
-    """The tokens and losses of a float32 model on our kernels under autocast, and on torch's."""
+    """The tokens and losses of a float32 model under autocast: on our kernels, and on torch's."""
     start, results = time.monotonic(), []
+    autocast = nullcontext() if dtype == torch.float32 else torch.autocast(model.device.type, dtype)
     contenders = (
-        ("cktile_jit", on_our_kernels(model), ours.cross_entropy, dtype != torch.float32),
-        ("torch", model, torch.nn.functional.cross_entropy, False),
+        ("cktile_jit", on_our_kernels(model), ours.cross_entropy),
+        ("torch", model, torch.nn.functional.cross_entropy),
     )
-    for name, each, cross_entropy, casts in contenders:
+    for name, each, cross_entropy in contenders:
 
         def report(text, name=name):
             print(f"{time.monotonic() - start:6.1f} s  {name}, {text}", flush=True)
 
-        autocast = torch.autocast(model.device.type, dtype) if casts else nullcontext()
         tokens = generate(each, prompts, count, autocast, report)
         results.append((tokens, train(each, batch, steps, autocast, report, cross_entropy)))
     return results
@@ -110,7 +110,7 @@ def compare(model, prompts, batch, count, steps, dtype):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--random", action="store_true", help="seeded weights, and no download")
+    parser.add_argument("--random", action="store_true", help="seeded weights; use --dtype float32")
     parser.add_argument("--simulate", metavar="TARGET", help="such as gfx942 or gfx1100")
     parser.add_argument("--dtype", choices=("bfloat16", "float32"), default="bfloat16")
     parser.add_argument("--tokens", type=int, default=8)

@@ -6,7 +6,7 @@ import pytest
 import cktile_jit as ck
 from cktile_jit.ops.flash import passes
 from cktile_jit.ops.flash.rules import Rules
-from cktile_jit.pipelines import AttentionBackwardPipeline, attention_backward_tiles
+from cktile_jit.pipelines import attention_backward_tiles, backward_pipeline
 
 
 def products(step, scores, find_slopes, notes):
@@ -17,7 +17,7 @@ def products(step, scores, find_slopes, notes):
 def linear_attention(q, k, v, grad, dk, dv, *, weigh=products, rows=None):
     """The gradients of `q @ k.T @ v`."""
     tile = attention_backward_tiles(ck.current_target(), q.dtype, 32)[1]
-    pipeline = AttentionBackwardPipeline(q.dtype, (32, 32), tile)
+    pipeline = backward_pipeline(q.dtype, (32, 32), tile)
     own, streamed = rows or pipeline.own[0], pipeline.streamed[0]
 
     def window(array, lengths, block):
@@ -44,7 +44,7 @@ def launch(**constants):
     assert np.array_equal(dk, v @ grad.T @ q) and np.array_equal(dv, k @ q.T @ grad)
 
 
-def test_a_users_own_weights(any_wave):
+def test_a_users_own_weights(target):
     launch()
 
 
@@ -62,7 +62,7 @@ def test_a_wrong_argument_is_an_error(one_target, constants, message):
 
 @pytest.mark.parametrize("name", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
 def test_the_default_tiles_keep_the_pipe_busy_and_spill_nothing(name):
-    def new(shape, zeroed=False):
+    def new(shape):
         return np.empty(shape, np.float32)
 
     q = np.empty((1, 8, 4096, 128), np.float16)

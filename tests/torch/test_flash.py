@@ -103,18 +103,6 @@ def test_dropout_is_independent_and_follows_the_generator(one_target):
     assert not ours.flash_attn_func(q, k, k, 1.0).any()
 
 
-@pytest.mark.parametrize("request_by", ["argument", "torch"])
-def test_a_deterministic_backward_takes_no_atomics(request_by):
-    attend = partial(ours.flash_attn_func, deterministic=request_by == "argument")
-    torch.use_deterministic_algorithms(request_by == "torch")
-    try:
-        with ck.simulate("sm_90") as run:
-            assert_same(attend, flash, batches())
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert not any("atom" in launch.kernel.asm for launch in run.launches)
-
-
 BOUNDS = [0, 70, 70, 73, 210, 215], [0, 33, 40, 170, 307, 307]
 
 
@@ -179,4 +167,4 @@ def test_what_is_lacking_or_wrong_is_an_error(call, message):
 
 def test_memory_is_linear_in_the_sequence():
     short, long = (peak_bytes("sm_90", length) for length in (512, 5120))
-    assert long <= 10 * short <= 10 * 7 * 512 * 8 * 128 * 2
+    assert long <= 10 * short <= 10 * 5 * 512 * 8 * 128 * 2

@@ -78,9 +78,9 @@ def test_inductor_under_autocast():
         assert (got - expected).norm() < 1e-2 * expected.norm()
 
 
-def test_a_deterministic_backward_repeats_bit_for_bit():
+def test_the_backward_repeats_bit_for_bit():
     def loss(*qkv):
-        return ours.flash_attn_func(*qkv, deterministic=True).square().sum()
+        return ours.flash_attn_func(*qkv).square().sum()
 
     tensors = halves(*[(2, 2048, 4, 64)] * 3)
     assert all(map(torch.equal, gradients(loss, *tensors), gradients(loss, *tensors)))

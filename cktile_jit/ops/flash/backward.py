@@ -1,12 +1,11 @@
 """Attention's backward pass. Each score is found again, and weighed by the forward's statistics.
 
-In two passes, one kernel sums dQ over the keys and another dK and dV over the queries. In one pass,
-the second also adds its keys' share of dQ to a float32 array, in whatever order the blocks run.
+One kernel sums dQ over the keys, and another dK and dV over the queries. Neither needs an atomic,
+so the results repeat bit for bit.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,6 @@ from cktile_jit.ops.scalars import is_given
 from cktile_jit.pipelines import (
     NOTES,
     BackwardTile,
-    OnePassBackwardPipeline,
     backward_pipeline,
     copied_width,
     singly,
@@ -144,22 +142,18 @@ def dq_kernel(
 
 @ck.tile_kernel
 def dkv_kernel(
-    q: Any, k: Any, v: Any, grad: Any, notes: Any, dk: Any, dv: Any, shares: Any, blocks: Any,
+    q: Any, k: Any, v: Any, grad: Any, notes: Any, dk: Any, dv: Any, blocks: Any,
     mask: Any, slopes: Any, seed: Any, query_bounds: Any, key_bounds: Any, key_starts: Any,
     entries: Any, table0: Any, table1: Any, table2: Any, table3: Any,
     scale: Any, cap: Any, left: Any, right: Any, probability: Any, appended: Any,
     *, tile: BackwardTile, options: Options, ragged: bool, lift: int, wanted: tuple[bool, bool],
 ) -> None:  # fmt: skip
-    """One of the `blocks` of a head's keys meets the queries of each head of its group in turn.
-
-    Given `shares`, it adds to them what its keys give to dQ.
-    """
+    """One of the `blocks` of a head's keys meets the queries of each head of its group in turn."""
     rules = Rules(
         mask, slopes, seed, query_bounds, key_bounds, key_starts, entries,
         table0, table1, table2, table3, scale, cap, left, right, probability, appended,
     )  # fmt: skip
-    kind = OnePassBackwardPipeline if is_given(shares) else backward_pipeline
-    pipeline: Any = kind(q.dtype, options.heads, tile)
+    pipeline = backward_pipeline(q.dtype, options.heads, tile)
     rows, group = pipeline.scores.lengths[0], options.group
     batch, shared, first = _place(blocks, k.shape[1], rows)
     queries, keys = Queries(q, query_bounds, batch), Keys(k, rules, options, batch)
@@ -188,61 +182,12 @@ def dkv_kernel(
         def noted(kind: int) -> Any:
             return ck.load_tile(landed[kind], pipeline.scores.reduced(0))[None, :]
 
-        grads, weights = _weighed(scoring, *place(turn), scores, find_slopes, noted)
-        if (
-            is_given(shares) and ragged
-        ):  # Keys past the end are zeros, but their weights may be inf.
-            grads = ck.where(scoring.own < ck.cast(keys.count, ck.int32), grads, 0)
-        return grads, weights
-
-    def add_share(turn: Any, share: Any) -> None:
-        head, step = place(turn)
-        window, spread = _share(shares, queries, head, scoring.column(step), share.distribution)
-        ck.atomic_add(
-            window, ck.make_static_distributed_tensor(ck.float32, spread, share.thread_buffer)
-        )
+        return _weighed(scoring, *place(turn), scores, find_slopes, noted)
 
     own = [own_rows(x, lengths) for x, lengths in zip((k, v), pipeline.own, strict=True)]
-    last = add_share if is_given(shares) else wanted
-    results = pipeline(own, windows, scoring.steps * group, weigh, last)
+    results = pipeline(own, windows, scoring.steps * group, weigh, wanted)
     factors = scoring.scale, dropout.gain(probability) if is_given(seed) else 1
-    for side, (array, factor) in enumerate(zip((dk, dv), factors, strict=True)):
-        if is_given(shares):
-            sums, window = results, pipeline.half(side, keys.of(array, shared), first)
-        elif (sums := results[side]) is not None:
-            window = own_rows(array, sums.lengths)
-        else:
-            continue
-        store_shuffled(window, (sums * (factor * 2.0**-lift)).astype(array.dtype))
-
-
-def _share(
-    shares: Any, queries: Queries, head: Any, first: Any, distribution: ck.Distribution
-) -> tuple[ck.TileWindow, ck.Distribution]:
-    """Where the tile of dQ from the query `first` lies, and how a lane's elements lie in it.
-
-    `shares` is (batch, head, tile, element). A wave's atomics are then side by side.
-    """
-    rows, size = distribution.lengths[0], math.prod(distribution.lengths)
-    batch, index = queries.batch, first // rows
-    if queries.is_packed:  # Each sequence may leave one tile part empty.
-        batch, index = 0, queries.start // rows + batch + index
-    view = ck.make_naive_tensor_view(shares)[batch, head, index]
-    order = {"element": distribution.elements, "thread": distribution.threads}
-    spread = ck.named_distribution(hs=(order,), ps=[("thread",)], ys=("element",))
-    return ck.make_tile_window(view, (size,), (0,), in_bounds=not queries.is_packed), spread
-
-
-@ck.tile_kernel
-def dq_from_shares_kernel(
-    shares: Any, dq: Any, blocks: Any, query_bounds: Any, scale: Any,
-    *, tile: BackwardTile, options: Options,
-) -> None:  # fmt: skip
-    distribution = OnePassBackwardPipeline(dq.dtype, options.heads, tile).share
-    batch, head, first = _place(blocks, dq.shape[1], tile.step)
-    queries = Queries(dq, query_bounds, batch)
-    if first < queries.count:
-        summed = ck.load_tile(*_share(shares, queries, head, first, distribution)).thread_buffer
-        sums = ck.make_static_distributed_tensor(ck.float32, distribution, summed) * scale
-        window = ck.make_tile_window(queries.of(dq, head), sums.lengths, (first, 0))
-        store_shuffled(window, sums.astype(dq.dtype))
+    for array, sums, factor in zip((dk, dv), results, factors, strict=True):
+        if sums is not None:
+            scaled = sums * (factor * 2.0**-lift)
+            store_shuffled(own_rows(array, sums.lengths), scaled.astype(array.dtype))

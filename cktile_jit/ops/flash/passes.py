@@ -1,6 +1,6 @@
 """Attention with options on the host: the tiles, workspaces and launches of each pass.
 
-Arrays are (batch, head, row, dim), of any library. `new(shape, zeroed)` makes a float32 one.
+Arrays are (batch, head, row, dim), of any library. `new(shape)` makes a float32 one.
 """
 
 from __future__ import annotations
@@ -25,14 +25,13 @@ from cktile_jit.pipelines import (
     BackwardTile,
     attention_backward_tiles,
     attention_tiles,
-    one_pass_backward_tile,
 )
 from cktile_jit.runtime import target_for
 
-New: TypeAlias = Callable[[tuple[int, ...], bool], Any]
+New: TypeAlias = Callable[[tuple[int, ...]], Any]
 
-#: A cache is seldom full and its pages are looked up late, so a unit gets this many blocks.
-_BLOCKS_PER_UNIT = 4
+#: For a few queries. More would not all fit at once, and the last would leave the card idle.
+_BLOCKS_PER_UNIT = 2
 
 
 def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new: New) -> None:
@@ -58,7 +57,7 @@ def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new
     statistics = 0.0 if statistics is None else statistics
     results = out, statistics
     if parts > 1:
-        results = new((*out.shape[:3], parts, options.heads[1] + EXTRA_COLUMNS), False), 0.0
+        results = new((*out.shape[:3], parts, options.heads[1] + EXTRA_COLUMNS)), 0.0
     constants = {"tile": tile, "options": options, "stack": stack}
     ragged = _is_ragged(rules, keys, tile.keys)
     forward_kernel.launch(
@@ -89,13 +88,13 @@ def backward(
     if not batch * heads:
         return
     target, dtype, (terms, options) = target_for(q), _dtype(q.dtype), rules.for_kernels(q, k, v)
-    given, head = Rules(*terms), max(options.heads)
+    given = Rules(*terms)
     is_costly = rules.seed is not None or options.has_cap or bool(options.program)
-    for_q, for_kv, whole = _backward_tiles(target, dtype, options.heads, is_costly)
+    for_q, for_kv = _backward_tiles(target, dtype, max(options.heads), is_costly)
     # Where the matrix instruction flushes subnormals, the weights are lifted clear of them.
     lift = for_kv.lift if dtype == ck.float16 else 0
 
-    notes, blocks = new((NOTES, *q.shape[:3]), False), -(-queries // kernels.NOTED_ROWS)
+    notes, blocks = new((NOTES, *q.shape[:3])), -(-queries // kernels.NOTED_ROWS)
     args: tuple[Any, ...] = (
         results[0],
         grad,
@@ -107,31 +106,17 @@ def backward(
     args += given.query_bounds, given.seed, given.scale
     kernels.notes_kernel.launch(batch * heads * blocks, *args, options=options, lift=lift)
 
-    def for_keys(tile: BackwardTile, shares: Any, ragged: bool, wanted: tuple[bool, bool]) -> None:
-        blocks = -(-keys // (tile.waves * tile.rows))
-        mask = given.mask if flipped_mask is None else flipped_mask
-        args = q, k, v, grad, notes, dk, dv, shares, blocks, mask, *terms[1:]
-        constants = {"tile": tile, "options": options, "ragged": ragged, "lift": lift}
-        kernels.dkv_kernel.launch(batch * k.shape[1] * blocks, *args, wanted=wanted, **constants)
-
-    if whole and not rules.deterministic and dmask is None:
-        blocks = -(-queries // whole.step)
-        tiles = blocks if rules.query_bounds is None else q.shape[2] // whole.step + batch + 1
-        shares = new((*q.shape[:2], tiles, whole.step * head), True)
-        ragged = _is_ragged(rules, queries, whole.step) or keys % (whole.waves * whole.rows) > 0
-        for_keys(whole, shares, ragged, (True, True))
-        args = shares, dq, blocks, given.query_bounds, given.scale
-        kernels.dq_from_shares_kernel.launch(
-            batch * heads * blocks, *args, tile=whole, options=options
-        )
-        return
-
+    constants = {"options": options, "lift": lift}
     blocks, ragged = -(-queries // (for_q.waves * for_q.rows)), _is_ragged(rules, keys, for_q.step)
     args = q, k, v, grad, notes, dq, 0.0 if dmask is None else dmask, blocks, *terms
-    constants = {"tile": for_q, "options": options, "ragged": ragged, "lift": lift}
-    kernels.dq_kernel.launch(batch * heads * blocks, *args, **constants)
+    kernels.dq_kernel.launch(batch * heads * blocks, *args, tile=for_q, ragged=ragged, **constants)
+
+    blocks = -(-keys // (for_kv.waves * for_kv.rows))
+    mask = given.mask if flipped_mask is None else flipped_mask
+    args = q, k, v, grad, notes, dk, dv, blocks, mask, *terms[1:]
+    constants |= {"tile": for_kv, "ragged": _is_ragged(rules, queries, for_kv.step)}
     for wanted in [(True, False), (False, True)] if for_kv.apart else [(True, True)]:
-        for_keys(for_kv, 0.0, _is_ragged(rules, queries, for_kv.step), wanted)
+        kernels.dkv_kernel.launch(batch * k.shape[1] * blocks, *args, wanted=wanted, **constants)
 
 
 def _is_ragged(rules: Rules, length: int, step: int) -> bool:
@@ -159,11 +144,10 @@ def _forward_tile(
 
 @lru_cache(maxsize=256)
 def _backward_tiles(
-    target: ck.Target, dtype: DType, heads: tuple[int, int], is_costly: bool
-) -> tuple[BackwardTile, BackwardTile, BackwardTile | None]:
-    """For dQ, for dK and dV, and for one pass. Costly options need registers of their own."""
-    for_q, for_kv = attention_backward_tiles(target, dtype, max(heads))
-    if is_costly and max(heads) > 64:
+    target: ck.Target, dtype: DType, head: int, is_costly: bool
+) -> tuple[BackwardTile, BackwardTile]:
+    """For dQ, and for dK and dV. Costly options need registers of their own."""
+    for_q, for_kv = attention_backward_tiles(target, dtype, head)
+    if is_costly and head > 64:
         for_kv = for_kv._replace(rows=min(for_kv.rows, 16))
-    whole = one_pass_backward_tile(target, dtype, heads[0]) if heads[0] == heads[1] else None
-    return for_q, for_kv, whole
+    return for_q, for_kv

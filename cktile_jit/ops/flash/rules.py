@@ -81,7 +81,6 @@ class Rules(NamedTuple):
     most_keys: int = 0
     #: How many blocks share a query's keys. 0 leaves that to the host.
     splits: int = 0
-    deterministic: bool = False
     #: A function of the scores, as `programs` reads it.
     program: str = ""
 
