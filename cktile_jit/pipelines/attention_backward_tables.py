@@ -87,7 +87,6 @@ _CDNA_FLOAT32: _Tiles = {
     256: (_mfma(4, 16, 16, pad=0), _mfma(4, 16, 16, _MEMORY, apart=True, pad=0)),
 }
 _PLAIN: _Tiles = {
-    64: (_plain(4, 8, 16), _plain(4, 8, 16)),
     128: (_plain(8, 4, 8), _plain(8, 4, 8)),
     256: (_plain(8, 4, 8, held_in=_MEMORY), _plain(8, 4, 8, held_in=_MEMORY)),
 }

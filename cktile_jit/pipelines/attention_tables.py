@@ -55,7 +55,7 @@ _mfma = partial(AttentionTile, key_run=4, registers=256, reads_ahead=True)
 _cdna4 = partial(AttentionTile, direct=True, registers=256, reads_ahead=True)
 _nvidia = partial(AttentionTile, direct=True, pad=8, transposed_c=False)
 _hopper = partial(_nvidia, schedule="asynchronous", q_in_lds=True, reads_ahead=True)
-_plain = partial(AttentionTile, key_run=4, q_in_lds=True, plain=True)
+_plain = partial(AttentionTile, key_run=4, q_in_lds=True, plain=True, registers=256)
 
 _CDNA = (
     _mfma(4, 16, 32, max_seq=FEW_QUERIES, registers=None),
