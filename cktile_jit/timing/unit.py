@@ -68,7 +68,7 @@ class Wave:
     log: list[tuple[float, State, int, Barrier | None]] = field(default_factory=list)
     #: When each of its passes ended.
     passes: list[float] = field(default_factory=list)
-    #: Its latest wait of unknown length, which is logged only once it ends: the state and the place.
+    #: The state and place of its latest wait of unknown length, which is logged once it ends.
     stalled: tuple[State, int] = State.QUEUED, 0
     process: Iterator[float | None] = field(init=False)
 
