@@ -6,6 +6,7 @@ These run once for a model, and use only what NumPy, torch and CuPy arrays all o
 from __future__ import annotations
 
 import math
+from numbers import Real
 from typing import Any
 
 import cktile_jit as ck
@@ -108,6 +109,25 @@ def from_mxfp4(blocks: Any, scales: Any) -> Quantised:
         )
     elements, scale = blocks.reshape(*rows, groups * size), viewed(scales, ck.float8_e8m0fnu)
     return Quantised(elements, scale, None, ck.float4_e2m1fn, (1, _MX_GROUP)).T
+
+
+def as_fnuz(operand: Quantised) -> Quantised:
+    """A copy of a float8_e4m3fn operand in float8_e4m3fnuz, which gfx942 multiplies twice as fast.
+
+    The same bits are worth half as much there, so the scales are doubled, and nothing is rounded.
+    """
+    if type(operand) is not Quantised:
+        raise ck.TileError(f"as_fnuz takes a `Quantised`, not {type(operand).__name__}")
+    read("as_fnuz", "operand.elements", operand.elements, (ck.float8_e4m3fn,))
+    scale = 1.0 if operand.scale is None else operand.scale
+    if not isinstance(scale, Real):
+        read("as_fnuz", "operand.scale", scale, (ck.float32, ck.bfloat16))
+    codes = viewed(operand.elements, ck.uint8)
+    # The bits of negative zero are fnuz's only NaN.
+    moved = codes * (codes != 0x80)
+    moved[(codes & 0x7F) == 0x7F] = 0x80
+    elements = viewed(moved, ck.float8_e4m3fnuz)
+    return operand._replace(elements=elements, scale=scale + scale, dtype=None)
 
 
 def repack(weights: Quantised) -> Quantised:

@@ -15,8 +15,9 @@ from cktile_jit.ops.gemm.arguments import read_dtype
 from cktile_jit.ops.gemm.views import matrix_of
 from cktile_jit.pipelines.scales import HALVES, WHOLE, Format
 from cktile_jit.runtime import empty_like, zeros_like
+from cktile_jit.runtime.following import is_compiling, is_followed, is_traced
 
-_INPUTS = DTypes(*HALVES.names, "float32")
+INPUTS = DTypes(*HALVES.names, "float32")
 _WAVES, _ELEMENTS = 4, 4096
 #: A block of up to this many elements stays in registers, and is read once.
 _MOST_ELEMENTS = 128 * 128
@@ -52,34 +53,50 @@ def quantise(
     Scales are float32 by default, and float8_e8m0fnu ones are rounded up. 4-bit elements come two
     to a byte. For the `b` of a product, quantise weights of (n, k) and take `.T`.
     """
-    found, dtype = read("quantise", "x", x, _INPUTS), read_dtype(dtype)
-    form = Format(dtype, ck.float32 if scale_dtype is None else read_dtype(scale_dtype), block)
-    assert form.scale is not None
-    packing = 8 // bit_width(dtype)
-    if not packing:
-        raise ck.TileError(f"quantise makes elements of 4 or 8 bits, not {dtype}")
-    if found.ndim < 2 or found.shape[-1] % packing:
-        raise ck.TileError(
-            f"`x` of quantise has shape {found.shape}; it needs two axes or more, and for 4-bit "
-            "elements an even last one"
-        )
-    *batches, m, k = found.shape
-    recipe, counts = _recipe(form), (*batches, -(-m // form.rows), -(-k // form.group))
-    elements_dtype = ck.uint8 if packing > 1 else dtype
-    elements = empty_like(x, (*batches, m, k // packing), elements_dtype)
-    scale = empty_like(x, counts, form.scale)
-    zero = empty_like(x, counts, ck.uint8) if recipe.has_zero else None
+    if is_compiling() or (is_followed((x,)) and is_traced()):
+        from cktile_jit.torch.quantising import follow
+
+        if (followed := follow(x, dtype, block, scale_dtype)) is not None:
+            return followed
+    found, form = read("quantise", "x", x, INPUTS), format_for(dtype, block, scale_dtype)
+    elements, scale, *zeros = (empty_like(x, *each) for each in results_for(found.shape, form))
+    (*batches, m, k), recipe = found.shape, _recipe(form)
     across = 1 if recipe.extremes == "row" else -(-k // recipe.tile[1])
     if math.prod(found.shape):
         grid, extremes = math.prod(batches) * -(-m // recipe.tile[0]) * across, 0
         if recipe.extremes == "launch":
-            extremes = zeros_like(x, (2, *counts), ck.int32)
+            extremes = zeros_like(x, (2, *scale.shape), ck.int32)
             extremes_kernel.launch(grid, x, extremes, recipe=recipe)
-        outputs = elements, scale, 0 if zero is None else zero
-        quantise_kernel.launch(grid, x, extremes, *outputs, recipe=recipe)
-    # Bytes whose type is not stated could be taken for fp4.
-    stated = dtype if elements_dtype == ck.uint8 else None
-    return Quantised(elements, scale, zero, stated, tuple(block))
+        quantise_kernel.launch(grid, x, extremes, elements, scale, *(zeros or [0]), recipe=recipe)
+    return Quantised(elements, scale, zeros[0] if zeros else None, stated_type(form), tuple(block))
+
+
+def format_for(dtype: Any, block: Any, scale_dtype: Any) -> Format:
+    """What `quantise` is asked to make."""
+    scale = ck.float32 if scale_dtype is None else read_dtype(scale_dtype)
+    form = Format(read_dtype(dtype), scale, block)
+    if bit_width(form.dtype) > 8:
+        raise ck.TileError(f"quantise makes elements of 4 or 8 bits, not {form.dtype}")
+    return form
+
+
+def results_for(shape: Sequence[int], form: Format) -> list[tuple[tuple[int, ...], Any]]:
+    """The shapes and types of the elements, the scales and any zero points."""
+    packing = 8 // bit_width(form.dtype)
+    if len(shape) < 2 or shape[-1] % packing:
+        raise ck.TileError(
+            f"`x` of quantise has shape {tuple(shape)}; it needs two axes or more, and for 4-bit "
+            "elements an even last one"
+        )
+    *batches, m, k = shape
+    counts = *batches, (m + form.rows - 1) // form.rows, (k + form.group - 1) // form.group
+    elements = (*batches, m, k // packing), ck.uint8 if packing > 1 else form.dtype
+    return [elements, (counts, form.scale), *[(counts, ck.uint8)] * _recipe(form).has_zero]
+
+
+def stated_type(form: Format) -> DType | None:
+    """That of elements which are held in uint8. Unless it is stated, they may be taken for fp4."""
+    return form.dtype if bit_width(form.dtype) == 4 or form.dtype == ck.uint8 else None
 
 
 def _recipe(form: Format) -> Recipe:

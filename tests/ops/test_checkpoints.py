@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 import cktile_jit as ck
-from cktile_jit.ops import Quantised, from_awq, from_gptq, from_mxfp4, matmul, repack
+from cktile_jit.ops import Quantised, as_fnuz, from_awq, from_gptq, from_mxfp4, matmul, repack
+from cktile_jit.ops.gemm.quantised import viewed
 from tests.support.quantised import powers, rng, whole
 
 K, N, GROUP = 256, 32, 64
@@ -52,6 +53,16 @@ def test_awq(one_target, own):
     assert_stands_for(from_awq(qweight, qzeros, own(scales)), values, own)
 
 
+def test_every_fp8_keeps_its_value_as_fnuz(own):
+    codes = np.arange(256, dtype=np.uint8).reshape(16, 16).T
+    elements, scale = viewed(own(codes), ck.float8_e4m3fn), np.float32([[0.25]])
+    got = as_fnuz(Quantised(elements, own(scale)))
+    moved = np.asarray(viewed(got.elements, ck.uint8))
+    values = moved.view(ck.float8_e4m3fnuz).astype(np.float32) * np.asarray(got.scale)
+    np.testing.assert_array_equal(values, codes.view(ck.float8_e4m3fn).astype(np.float32) * scale)
+    assert moved.strides == codes.strides
+
+
 def test_mxfp4_as_it_comes_and_repacked(one_target, own):
     blocks = rng.integers(0, 256, (N, K // 32, 16), np.uint8)
     scales = rng.integers(125, 129, (N, K // 32), np.uint8)
@@ -75,6 +86,7 @@ def test_errors():
         (lambda: from_gptq(qweight, qzeros, scales, version=3), "1 or 2"),
         (lambda: from_awq(qweight, qzeros, scales), r"\(k, n / 8\)"),
         (lambda: from_mxfp4(qweight.view(np.uint8), qzeros.view(np.uint8)), "k / 32, 16"),
+        (lambda: as_fnuz(Quantised(qweight, 1.0)), "convert it to one of float8_e4m3fn"),
         (lambda: repack(Quantised(np.zeros((6, 8), np.int8), 1.0)), "whole 32-bit words"),
     ]:
         with pytest.raises(ck.TileError, match=message):

@@ -191,6 +191,18 @@ with ck.simulate("gfx942"):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, ck.float4_e2m1fn], ids=str)
+def test_activations_are_quantised_in_the_graph(dtype):
+    x, w = torch.randn(2, 8, 64, generator=torch.Generator().manual_seed(0))
+    weights = ck.ops.quantise(w, dtype, (1, 32)).T
+
+    def model(x):
+        return ck.ops.matmul(ck.ops.quantise(x, dtype, (1, 32)), weights)
+
+    graph = compiled(model)
+    assert all(torch.equal(graph(rows), model(rows)) for rows in (x, x[:5]))
+
+
 def test_quantised_and_grouped_products_compile_into_one_graph():
     generator = torch.Generator().manual_seed(0)
     x, w = (torch.randn(n, generator=generator).half() for n in [(2, 4, 64), (2, 32, 64)])

@@ -52,7 +52,9 @@ def _choose_scaled(
             stored, formats, way.dtypes, way.stand_ins, strict=True
         )
     )
-    b = b._replace(has_many_scales=b.is_rescaled and formats[1].varies and formats[1].rows < _DEPTH)
+    is_fine = min(each.group for each in formats) < _DEPTH
+    is_fine |= formats[1].varies and formats[1].rows < _DEPTH
+    b = b._replace(has_many_scales=b.is_rescaled and is_fine)
     if asked.block:
         asked = asked._replace(block=(*asked.block[:2], asked.block[2] // way.packing))
     config, split = choose(target, a, b, sizes._replace(k=sizes.k // way.packing), asked, split_k)

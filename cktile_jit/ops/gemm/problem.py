@@ -38,7 +38,7 @@ class Source(NamedTuple):
     is_large: bool = False
     #: Whether it is widened or scaled on its way to LDS.
     is_unpacked: bool = False
-    #: Whether each column of a lane's sums has a scale, and so takes a register more.
+    #: Whether its blocks are narrower or shallower than 128, so that more scales are held.
     has_many_scales: bool = False
     #: Whether the loop scales each group's sums.
     is_rescaled: bool = False
