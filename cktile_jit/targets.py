@@ -80,6 +80,14 @@ def current_target() -> Target | None:
     return _current.get()
 
 
+def given_or_current(target: str | Target | None, user: str) -> Target:
+    """The `target=` of the class `user`, which may be left out where there is a current one."""
+    found = current_target() if target is None else get_target(target)
+    if found is None:
+        raise TileError(f"outside a kernel, `{user}` needs `target=`, such as 'gfx942'")
+    return found
+
+
 @contextmanager
 def targeting(target: Target) -> Iterator[None]:
     """Make `target` the current one."""

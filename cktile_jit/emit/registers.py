@@ -98,6 +98,10 @@ class Registers:
         slots = [self.slots[element] for element in elements]
         return Vector(_gather(slots, self.dtype), self.dtype, len(slots))
 
+    def packs(self, size: int) -> list[Pack]:
+        """All the elements in order, as vectors of `size`."""
+        return [self.pack(range(start, start + size)) for start in range(0, len(self), size)]
+
     def groups(self) -> Groups:
         """The elements, grouped by the vector that holds them and in its order."""
         found: dict[tuple[int, int], list[tuple[int, int]]] = {}

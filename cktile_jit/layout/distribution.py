@@ -134,6 +134,12 @@ class Distribution:
         axis = as_axis(axis, self.ndim + 1)
         return _rearranged(self.encoding, (*range(axis), None, *range(axis, self.ndim)))
 
+    def repeated(self, count: int, axis: int) -> Distribution:
+        """That of `count` such tiles side by side along `axis`, as `concatenate` gives."""
+        count, axis = as_int(count, "the count", 1), as_axis(axis, self.ndim)
+        elements = Digit(count, axis, self.lengths[axis]), *self.element_digits
+        return Distribution.from_digits(self.ndim, self.thread_digits, elements, self.p_lengths)
+
     def sliced(self, axis: int, start: int, stop: int) -> Distribution:
         """The part from `start` to `stop` along `axis`: each thread keeps some elements, in order.
 

@@ -32,7 +32,7 @@ from cktile_jit.pipelines.streams import (
 )
 from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
-from cktile_jit.targets import current_target
+from cktile_jit.targets import given_or_current
 
 Prepare: TypeAlias = Callable[..., Any] | None
 
@@ -87,9 +87,7 @@ class GemmPipeline:
         like: GemmTile | None = None,
         target: str | ck.Target | None = None,
     ) -> None:
-        gpu = current_target() if target is None else ck.get_target(target)
-        if gpu is None:
-            raise ck.TileError("outside a kernel, `GemmPipeline` needs `target=`, such as 'gfx942'")
+        gpu = given_or_current(target, "GemmPipeline")
         a_dtype, b_dtype = as_dtype(a_dtype), as_dtype(b_dtype)
         check_types("GemmPipeline", a_dtype, b_dtype)
         m, n, k = block = as_ints(block, "the block (m, n, k)", 1, 3)
@@ -177,11 +175,11 @@ class GemmPipeline:
     @property
     def c(self) -> ck.Distribution:
         """The distribution of the sums: (m, n). A lane's run along n where the target allows."""
-        return _repeated(_repeated(self.product.c, self._parts, 1), self._parts, 0)
+        return self.product.c.repeated(self._parts, 1).repeated(self._parts, 0)
 
     def gathering(self, side: int, dtype: DType, depth: int | None = None) -> ck.Distribution:
         """`.a` (side 0) or `.b`, for a window that has another type or fewer columns."""
-        return _repeated(self._reading(side, dtype, depth), self._parts, 0)
+        return self._reading(side, dtype, depth).repeated(self._parts, 0)
 
     @property
     def _parts(self) -> int:
@@ -309,12 +307,6 @@ def cut_rows(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
     """The window in equal parts, one above another."""
     rows = window.lengths[0] // parts
     return [window[part * rows : (part + 1) * rows, :] for part in range(parts)]
-
-
-def _repeated(part: ck.Distribution, count: int, axis: int) -> ck.Distribution:
-    """The distribution of `count` such tiles, concatenated."""
-    elements = ck.Digit(count, axis, part.lengths[axis]), *part.element_digits
-    return ck.Distribution.from_digits(2, part.thread_digits, elements, part.p_lengths)
 
 
 def _prepared(

@@ -23,8 +23,7 @@ _KINDS, _TRANSPOSING_READ_BYTES = ck.InstructionClass, 8
 
 def lies_along_k(window: ck.TileWindow) -> bool:
     """Whether a window of (row, k) is best read along k, as it is unless only its rows adjoin."""
-    is_gathered = any(indices is not None for indices in window.gathered)
-    return is_gathered or is_contiguous(window.view, 1) or not is_contiguous(window.view, 0)
+    return window.is_gather or is_contiguous(window.view, 1) or not is_contiguous(window.view, 0)
 
 
 def can_go_straight(window: ck.TileWindow, route: Route) -> bool:

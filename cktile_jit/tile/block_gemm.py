@@ -22,7 +22,7 @@ from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import Digit, Distribution, TensorDescriptor
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.targets import Target, current_target, get_target
+from cktile_jit.targets import Target, given_or_current
 from cktile_jit.tile.alignment import corresponding_elements
 from cktile_jit.tile.lds_operand import ALIGNMENT, panelled_layout, pieces_of
 from cktile_jit.tile.mma import WaveWiseMma
@@ -82,9 +82,7 @@ class BlockGemm:
         waves: int = WAVES,
         target: str | Target | None = None,
     ) -> None:
-        gpu = current_target() if target is None else get_target(target)
-        if gpu is None:
-            raise TileError("outside a kernel, `BlockGemm` needs `target=`, such as 'gfx942'")
+        gpu = given_or_current(target, "BlockGemm")
         a, b, c = dtypes = as_dtype(a_dtype), as_dtype(b_dtype), as_dtype(c_dtype)
         block, waves = as_ints(block, "the block (m, n, k)", 1, 3), as_int(waves, "waves", 1)
         if block[0] % waves:
@@ -174,13 +172,13 @@ class BlockGemm:
         columns: Sequence[Any] = pieces_of(b, "b", op, n)
         rows: Sequence[Any]
         if isinstance(a, DistributedTensor):
-            packs = [(_held(pack), None) for pack in _packs(a, op.a.elements)]
+            packs = [(_held(pack), None) for pack in a.registers.packs(op.a.elements)]
             rows = [packs[first : first + steps] for first in range(0, len(packs), steps)]
         else:
             rows = pieces_of(a, "a", op, WAVES * ROWS, self.waves // WAVES)
         sums: list[Any] = [None] * (len(rows) * len(columns))
         if c is not None:
-            sums = [pack if is_pending else _held(pack) for pack in _packs(c, n // 2)]
+            sums = [pack if is_pending else _held(pack) for pack in c.registers.packs(n // 2)]
         call(block_products.begin)
         for k, at in product(range(steps), range(len(sums))):
             row, column = divmod(at, len(columns))
@@ -199,7 +197,7 @@ class BlockGemm:
             return tile
         with current_trace().site():
             mark(Finish(sums._ticket.ir))
-            packs = [_held(pack) for pack in _packs(tile, self._width // 2)]
+            packs = [_held(pack) for pack in tile.registers.packs(self._width // 2)]
         return replace(tile, registers=Registers.of(packs))
 
     def wait(self, pending: int = 0) -> None:
@@ -246,11 +244,6 @@ def block_op_for(
         if [op.b_dtype, op.c_dtype] == others and divides:
             return op
     return None
-
-
-def _packs(tile: DistributedTensor, size: int) -> list[Pack]:
-    starts = range(0, len(tile.registers), size)
-    return [tile.registers.pack(range(start, start + size)) for start in starts]
 
 
 def _held(pack: Pack) -> Pack:

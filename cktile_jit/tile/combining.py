@@ -21,13 +21,11 @@ from cktile_jit.errors import TileError
 from cktile_jit.frontend.calls import staged_callee
 from cktile_jit.layout import Digit, Distribution, make_naive_tensor_descriptor_packed
 from cktile_jit.layout.arguments import as_axes
+from cktile_jit.tile.convert import by_way_of_lds
 from cktile_jit.tile.lanes import shuffle
-from cktile_jit.tile.lds import scratch
 from cktile_jit.tile.maths import add, fmax, fmin, maximum, minimum, multiply
-from cktile_jit.tile.ordering import block_sync_lds
 from cktile_jit.tile.tensor import DistributedTensor, as_tile, registers_as
 from cktile_jit.tile.threads import claim, get_warp_size, lane_id, thread_id
-from cktile_jit.tile.transfer import load_tile, store_tile
 
 #: One element of each of the tiles that are combined together.
 Item: TypeAlias = tuple[Scalar, ...]
@@ -157,11 +155,5 @@ def from_each_lane(item: Item, placed: Placed) -> list[Item]:
 def exchanged(tiles: Sequence[DistributedTensor], read: Distribution) -> list[DistributedTensor]:
     """The tiles in another distribution, each by way of LDS."""
     claim(tiles[0].distribution, whole_block=True)
-    results = []
-    for tile in tiles:
-        with scratch(make_naive_tensor_descriptor_packed(tile.lengths), tile.dtype) as lds:
-            store_tile(lds, tile)
-            block_sync_lds()
-            results.append(load_tile(lds, read))
-            block_sync_lds()
-    return results
+    layout = make_naive_tensor_descriptor_packed(tiles[0].lengths)
+    return [by_way_of_lds(tile, layout, read) for tile in tiles]

@@ -15,6 +15,7 @@ from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic
 from cktile_jit.layout import (
     Distribution,
+    TensorDescriptor,
     make_naive_tensor_descriptor_packed,
     make_swizzled_descriptor,
 )
@@ -146,6 +147,13 @@ def _through_lds(tile: DistributedTensor, wanted: Distribution) -> DistributedTe
         if tile.ndim > 1
         else make_naive_tensor_descriptor_packed(wanted.lengths)
     )
+    return by_way_of_lds(tile, layout, wanted)
+
+
+def by_way_of_lds(
+    tile: DistributedTensor, layout: TensorDescriptor, wanted: Distribution
+) -> DistributedTensor:
+    """One trip through scratch of this layout. All of the block's threads must make it."""
     with scratch(layout, tile.dtype) as lds:
         store_tile(lds, tile)
         block_sync_lds()

@@ -58,8 +58,7 @@ def plan_cooperative_load(planner: Planner, *, transposing: bool) -> Cooperative
     """The target's widest such load that gives the planner's distribution, if any does."""
     window, distribution = planner.window, planner.distribution
     assert distribution is not None
-    gathers = any(indices is not None for indices in window.gathered)
-    if gathers or not whole_waves_are_active(distribution) or not planner.uniform:
+    if window.is_gather or not whole_waves_are_active(distribution) or not planner.uniform:
         return None
     for row in cooperative_loads(current_trace().target):
         suits = (row.space, row.bits) == (window.view.space, bit_width(window.dtype))

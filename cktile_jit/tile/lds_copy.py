@@ -172,7 +172,7 @@ def _consecutive(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
     distribution, window = reader.distribution, reader.window
     assert distribution is not None
     threads, width = distribution.threads, row.bytes // window.dtype.itemsize
-    if not window.view.compact or any(x is not None for x in writer.window.gathered):
+    if not window.view.compact or writer.window.is_gather:
         raise TooWide("the destination is gathered, or the source runs backwards or spans 2 GiB")
     # Threads copy each other's elements, so all of the tile's must agree on where those are.
     lanes = get_warp_size()

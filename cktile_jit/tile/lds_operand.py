@@ -101,7 +101,7 @@ def _locate(planner: Planner, name: str) -> tuple[Index, NDArray[Any]]:
     offset = planner.locator.locate(anywhere)[0] * window.dtype.itemsize + window.view.address
     moving = offset.only(lambda term, _: not term.has_position)
     is_inside = all(map(Index.is_below, anywhere, window.view.lengths))
-    if not is_inside or planner.bounds_below() or any(x is not None for x in window.gathered):
+    if not is_inside or planner.bounds_below() or window.is_gather:
         raise TileError(
             f"the operand {name} may leave its view of LDS, which the instruction cannot check; "
             "pick a buffer as `lds[i % count]`, and cut it with static slices"

@@ -19,7 +19,7 @@ from cktile_jit.intrinsics.matrix import MmaOp
 from cktile_jit.intrinsics.mma_op import SCALE_BLOCK, SCALE_TYPE
 from cktile_jit.layout import Digit, Distribution
 from cktile_jit.layout.arguments import as_ints
-from cktile_jit.targets import Target, current_target, get_target
+from cktile_jit.targets import Target, given_or_current
 from cktile_jit.tile.alignment import corresponding_elements
 from cktile_jit.tile.mma_layout import (
     Operands,
@@ -122,9 +122,7 @@ class WaveWiseMma:
         scale_pack: int = 1,
         target: str | Target | None = None,
     ) -> None:
-        gpu = current_target() if target is None else get_target(target)
-        if gpu is None:
-            raise TileError("outside a kernel, `WaveWiseMma` needs `target=`, such as 'gfx942'")
+        gpu = given_or_current(target, "WaveWiseMma")
         if not isinstance(accum_policy, MmaAccumPolicy):
             raise TileError(
                 f"accum_policy must be MmaAccumPolicy.ROW_MAJOR or COL_MAJOR, not {accum_policy!r}"
@@ -311,11 +309,8 @@ class WaveWiseMma:
                 f"`convert_tile(tile, mma.{name})`:"
                 f"\n    it has {tile.distribution}\n    not {wanted}"
             )
-        registers = spread(tile, wanted, dtype)
         size = getattr(self._operands, name).elements if len(name) == 1 else 1
-        return [
-            registers.pack(range(start, start + size)) for start in range(0, len(registers), size)
-        ]
+        return spread(tile, wanted, dtype).packs(size)
 
     def __repr__(self) -> str:
         return (

@@ -30,8 +30,7 @@ from cktile_jit.emit.values import (
 )
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics import arithmetic
-from cktile_jit.layout import Digit, Distribution
-from cktile_jit.layout.arguments import as_axis
+from cktile_jit.layout import Distribution
 from cktile_jit.tile.alignment import common_distribution, corresponding_elements
 from cktile_jit.tile.excerpt import Excerpt
 from cktile_jit.tile.slicing import Subscript, read_subscript
@@ -324,9 +323,8 @@ def concatenate(tiles: Sequence[DistributedTensor], axis: int = 0) -> Distribute
     for tile, kind in zip(tiles, kinds, strict=True):
         if tile.lengths != first.lengths or not is_storable(kind, dtype):
             raise TileError(f"cannot concatenate a {first!r} and a {tile!r}; they must be alike")
-    part, axis = first.distribution, as_axis(axis, first.ndim)
-    elements = Digit(len(tiles), axis, part.lengths[axis]), *part.element_digits
-    whole = claim(Distribution.from_digits(part.ndim, part.thread_digits, elements, part.p_lengths))
+    part = first.distribution
+    whole = claim(part.repeated(len(tiles), axis))
     slots = tuple(slot for tile in tiles for slot in spread(tile, part, dtype).slots)
     facts = (
         reduce(Facts.union, (tile.registers.facts.in_type(tile.dtype) for tile in tiles))

@@ -163,6 +163,11 @@ class TileWindow(Carried):
         return len(self.lengths)
 
     @property
+    def is_gather(self) -> bool:
+        """Whether it comes of `make_gather_window`."""
+        return any(indices is not None for indices in self.gathered)
+
+    @property
     def T(self) -> TileWindow:
         """The same elements, with the dimensions reversed."""
         order = range(self.ndim)[::-1]
