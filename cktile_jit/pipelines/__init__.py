@@ -1,4 +1,14 @@
-"""The main loops of the ready kernels, and the parts that they are made of."""
+"""The main loops of the ready kernels, and the parts that they are made of.
+
+gemm, scaled, thin    products: `schedules` has their loops, and `products` what multiplies
+attention*            attention, forward and backward, on `softmax` and `split_softmax`
+walks                 the window that each step loads
+routes, streams       an operand's layout in LDS, and its way through a ring of buffers
+turns                 ping-pong and interleaving
+order, groups         which tile a block takes
+epilogue              storing the sums
+outlines              a pipeline's cost before it is compiled
+"""
 
 from cktile_jit.pipelines.attention import AttentionPipeline, copied_width
 from cktile_jit.pipelines.attention_backward import NOTES, AttentionBackwardPipeline
@@ -16,11 +26,17 @@ from cktile_jit.pipelines.attention_tables import (
 )
 from cktile_jit.pipelines.callbacks import asks_for
 from cktile_jit.pipelines.epilogue import in_pieces, store_shuffled
-from cktile_jit.pipelines.gemm import OPERAND_TYPES, GemmPipeline, check_schedule, check_types
+from cktile_jit.pipelines.gemm import GemmPipeline
 from cktile_jit.pipelines.groups import GroupTile, most_row_tiles, place_group_tile
 from cktile_jit.pipelines.order import block_by_chiplet, place_tile, unravel
 from cktile_jit.pipelines.outlines import attention_outline, gemm_outline
-from cktile_jit.pipelines.products import PlainProduct, accumulator_for, instructions_for
+from cktile_jit.pipelines.products import (
+    OPERAND_TYPES,
+    PlainProduct,
+    accumulator_for,
+    check_types,
+    instructions_for,
+)
 from cktile_jit.pipelines.routes import (
     Route,
     choose_route,
@@ -31,6 +47,7 @@ from cktile_jit.pipelines.routes import (
 from cktile_jit.pipelines.scaled import ScaledPipeline, way_for
 from cktile_jit.pipelines.scaled_parts import Unpacker
 from cktile_jit.pipelines.scales import Format
+from cktile_jit.pipelines.schedules import check_schedule
 from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights, singly
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
 from cktile_jit.pipelines.streams import (

@@ -8,7 +8,7 @@ from numbers import Integral
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.dtypes import is_integer
+from cktile_jit.dtypes import DType, is_integer
 from cktile_jit.emit.values import describe, kind_of
 
 
@@ -39,3 +39,18 @@ def check_steps(pipeline: Any, steps: Any) -> None:
         )
     if not isinstance(steps, Integral | ck.Scalar) or not is_integer(kind_of(steps).dtype):
         raise ck.TileError(f"`steps` must be an integer, but it is {describe(steps)}")
+
+
+def prepared_operand(
+    function: Callable[..., Any], name: str, dtype: DType, depth: int, tile: Any, window: Any
+) -> Any:
+    """What `prepare_a` or `prepare_b` makes of a tile, with zeros where k is outside the view."""
+    result = function(tile, **({"origin": window.origin} if asks_for(function, "origin") else {}))
+    result = checked_result(f"prepare_{name}", tile, result, (tile.lengths[0], depth)).astype(dtype)
+    if window.in_bounds[1]:
+        return result
+    k = window.gathered[1]
+    if k is None:
+        k = ck.tile_indices(result.distribution)[1] // (depth // tile.lengths[1])
+    k, (rows, end) = k + window.origin[1], window.view.lengths
+    return ck.where((k >= 0) & (k < end) & (rows > 0), result, 0)

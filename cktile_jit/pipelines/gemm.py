@@ -8,21 +8,21 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import cktile_jit as ck
-from cktile_jit.dtypes import DType, DTypes, as_dtype
+from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.values import describe
 from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.layout.arguments import as_int, as_ints
-from cktile_jit.pipelines.callbacks import asks_for, check_steps, checked_result
+from cktile_jit.pipelines.callbacks import check_steps, prepared_operand
 from cktile_jit.pipelines.products import (
-    FP8,
     accumulator_for,
     block_product,
+    check_types,
     divided_product,
     instructions_for,
     shapes_of,
 )
 from cktile_jit.pipelines.routes import Route, choose_route, route_for
-from cktile_jit.pipelines.schedules import SCHEDULES, Loop, Part
+from cktile_jit.pipelines.schedules import SCHEDULES, Loop, Part, check_schedule
 from cktile_jit.pipelines.streams import (
     Stream,
     can_go_straight,
@@ -31,14 +31,10 @@ from cktile_jit.pipelines.streams import (
     share_lds,
 )
 from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
-from cktile_jit.pipelines.walks import Walk, count_steps, emptied
+from cktile_jit.pipelines.walks import Walk, count_steps, cut_rows, emptied
 from cktile_jit.targets import given_or_current
 
 Prepare: TypeAlias = Callable[..., Any] | None
-
-_BYTES = ck.int8, ck.uint8
-#: The types that a `GemmPipeline` multiplies.
-OPERAND_TYPES = DTypes("float16", "bfloat16", "float32", "float64", *FP8.names, "int8", "uint8")
 
 
 @dataclass(frozen=True, init=False)
@@ -101,12 +97,12 @@ class GemmPipeline:
         k_bytes = k * (widened or a_dtype).itemsize
         tiles = for_target(FAMILIES, gpu).tiles if ops else PLAIN_TILES
         like = nearest_tile([like] if like else tiles, m, n, k_bytes)
-        # Plain multiply-adds have no pipe of their own to keep busy.
         room = min(gpu.lds_bytes // like.stage_bytes, as_int(stages or like.stages, "stages", 1))
         if room < SCHEDULES[like.schedule].least_stages:
             like = like.in_lockstep()
+        # Plain multiply-adds have no pipe of their own to keep busy.
         vars(self).update(self._divide(like, waves, schedule if ops else "lockstep"))
-        if like.schedule == "asynchronous" != self.schedule:
+        if like.schedule == "asynchronous" and self.schedule != "asynchronous":
             like = like.in_lockstep()
         vars(self).update(stages=self._stages(like, stages))
 
@@ -174,7 +170,7 @@ class GemmPipeline:
 
     @property
     def c(self) -> ck.Distribution:
-        """The distribution of the sums: (m, n). A lane's run along n where the target allows."""
+        """The distribution of the sums: (m, n). A lane's sums run along n if the target allows."""
         return self.product.c.repeated(self._parts, 1).repeated(self._parts, 0)
 
     def gathering(self, side: int, dtype: DType, depth: int | None = None) -> ck.Distribution:
@@ -219,7 +215,8 @@ class GemmPipeline:
 
         def part(side: int, walk: Walk) -> Part:
             dtype, function = (self.a_dtype, self.b_dtype)[side], functions[side]
-            prepare = function and partial(_prepared, function, "ab"[side], dtype, self.block[2])
+            name, depth = "ab"[side], self.block[2]
+            prepare = function and partial(prepared_operand, function, name, dtype, depth)
             stream = Stream(
                 routes[side],
                 widened or dtype,
@@ -280,45 +277,3 @@ class GemmPipeline:
             ck.note_fallback(f"{missing}, so the product uses plain multiply-adds")
         elif widened:
             ck.note_fallback(f"{missing}, so both are widened, exactly, to {widened}")
-
-
-def check_types(user: str, a: DType, b: DType) -> None:
-    """Refuse operands that cannot be multiplied."""
-    for dtype in (a, b):
-        if dtype not in OPERAND_TYPES:
-            raise ck.TileError(
-                f"{user} cannot multiply {dtype}; use one of {', '.join(map(str, OPERAND_TYPES))}"
-            )
-    if a != b and not any(a in kind and b in kind for kind in (FP8, _BYTES)):
-        raise ck.TileError(
-            f"{user} got {a} for `a` and {b} for `b`; convert one to the other's type "
-            "(only 8-bit floats mix with each other, and int8 with uint8)"
-        )
-
-
-def check_schedule(name: Any) -> None:
-    """Refuse what is not the name of a schedule."""
-    if not isinstance(name, str) or name not in SCHEDULES:
-        names = ", ".join(map(repr, SCHEDULES))
-        raise ck.TileError(f"there is no schedule {name!r}; use one of {names}")
-
-
-def cut_rows(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
-    """The window in equal parts, one above another."""
-    rows = window.lengths[0] // parts
-    return [window[part * rows : (part + 1) * rows, :] for part in range(parts)]
-
-
-def _prepared(
-    function: Callable[..., Any], name: str, dtype: DType, depth: int, tile: Any, window: Any
-) -> Any:
-    """The user's function of a tile, with zeros again wherever k lies outside the view."""
-    result = function(tile, **({"origin": window.origin} if asks_for(function, "origin") else {}))
-    result = checked_result(f"prepare_{name}", tile, result, (tile.lengths[0], depth)).astype(dtype)
-    if window.in_bounds[1]:
-        return result
-    k = window.gathered[1]
-    if k is None:
-        k = ck.tile_indices(result.distribution)[1] // (depth // tile.lengths[1])
-    k, (rows, end) = k + window.origin[1], window.view.lengths
-    return ck.where((k >= 0) & (k < end) & (rows > 0), result, 0)

@@ -13,6 +13,9 @@ from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.pipelines.tables import FAMILIES, VECTOR_BYTES, for_target
 
 FP8 = DTypes("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_BYTES = ck.int8, ck.uint8
+#: The types that a `GemmPipeline` multiplies.
+OPERAND_TYPES = DTypes("float16", "bfloat16", "float32", "float64", *FP8.names, "int8", "uint8")
 _PLAIN_LANES_ALONG_N = 8
 
 
@@ -48,6 +51,20 @@ class Instructions(NamedTuple):
     ops: tuple[ck.MmaOp, ...]
     #: The type that both operands must be converted to first, if any.
     widened: DType | None
+
+
+def check_types(user: str, a: DType, b: DType) -> None:
+    """Refuse operands that cannot be multiplied."""
+    for dtype in (a, b):
+        if dtype not in OPERAND_TYPES:
+            raise ck.TileError(
+                f"{user} cannot multiply {dtype}; use one of {', '.join(map(str, OPERAND_TYPES))}"
+            )
+    if a != b and not any(a in kind and b in kind for kind in (FP8, _BYTES)):
+        raise ck.TileError(
+            f"{user} got {a} for `a` and {b} for `b`; convert one to the other's type "
+            "(only 8-bit floats mix with each other, and int8 with uint8)"
+        )
 
 
 def accumulator_for(dtype: DType) -> DType:

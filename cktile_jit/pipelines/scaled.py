@@ -19,7 +19,7 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, bit_width
 from cktile_jit.layout.arguments import as_ints
 from cktile_jit.pipelines.callbacks import check_steps
-from cktile_jit.pipelines.gemm import GemmPipeline, cut_rows
+from cktile_jit.pipelines.gemm import GemmPipeline
 from cktile_jit.pipelines.products import instructions_for, runs_along_m, shapes_of
 from cktile_jit.pipelines.routes import Route, choose_route
 from cktile_jit.pipelines.scaled_parts import (
@@ -38,7 +38,7 @@ from cktile_jit.pipelines.streams import (
     lies_along_k,
     share_lds,
 )
-from cktile_jit.pipelines.walks import Walk, count_steps, emptied
+from cktile_jit.pipelines.walks import Walk, count_steps, cut_rows, emptied
 from cktile_jit.targets import current_target
 
 MX_GROUP = 32

@@ -131,6 +131,7 @@ def asynchronous(loop: Loop) -> Any:
 
 
 def _fetch_both(loop: Loop, step: Any) -> None:
+    """Start a step's loads. What the step before left in registers goes to LDS first."""
     for part in (*loop.a, *loop.b):
         if isinstance(step, ck.Scalar) or step:
             part.stream.deposit(step - 1)
@@ -298,6 +299,8 @@ def interleaved(loop: Loop) -> Any:
 
 
 class Schedule(NamedTuple):
+    """A loop over K, and what it asks of the pipeline."""
+
     run: Callable[[Loop], Any]
     #: Into how many parts it cuts the rows of each operand.
     parts: int
@@ -312,3 +315,10 @@ SCHEDULES = {
     "interleaved": Schedule(interleaved, 2, 1),
     "asynchronous": Schedule(asynchronous, 1, 3, least_stages=2),
 }
+
+
+def check_schedule(name: Any) -> None:
+    """Refuse what is not the name of a schedule."""
+    if not isinstance(name, str) or name not in SCHEDULES:
+        names = ", ".join(map(repr, SCHEDULES))
+        raise ck.TileError(f"there is no schedule {name!r}; use one of {names}")

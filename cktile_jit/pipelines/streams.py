@@ -22,15 +22,17 @@ _KINDS, _TRANSPOSING_READ_BYTES = ck.InstructionClass, 8
 
 
 def lies_along_k(window: ck.TileWindow) -> bool:
-    """Whether a window of (row, k) is best read along k, as it is unless only its rows adjoin."""
+    """Whether a window of (row, k) is best read along k. It is, unless only its rows adjoin."""
     return window.is_gather or is_contiguous(window.view, 1) or not is_contiguous(window.view, 0)
 
 
 def can_go_straight(window: ck.TileWindow, route: Route) -> bool:
     """Whether copies to LDS move 16 bytes a lane. Narrower ones cost more than they save."""
-    in_lds = int(not route.is_transposed)
+    # A copy cannot transpose, so memory, the lanes and LDS must all run the same way.
+    along_k = not route.is_transposed
     is_wide = async_load_bytes(window, route.distribution) == VECTOR_BYTES
-    return is_wide and route.distribution.run_length(in_lds) > 1 and lies_along_k(window) == in_lds
+    has_runs = route.distribution.run_length(1 if along_k else 0) > 1
+    return is_wide and has_runs and lies_along_k(window) == along_k
 
 
 @dataclass(init=False)
@@ -108,7 +110,7 @@ class Stream:
 
 
 def share_lds(stages: int, routes: Sequence[Route], dtype: Any) -> list[ck.TensorView]:
-    """LDS for streams that are used together. Each stage holds a tile of one after the other's.
+    """LDS for streams that are used together. A stage holds one tile of each, end to end.
 
     One scalar then picks the stage for all, and accesses a constant apart share a register.
     """

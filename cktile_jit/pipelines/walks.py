@@ -80,3 +80,9 @@ def first_rows(view: ck.TensorView, count: Any) -> ck.TensorView:
     rows, depth = view.lengths
     transforms = ck.make_slice_transform(rows, 0, count), ck.make_pass_through_transform(depth)
     return ck.transform_tensor_view(view, transforms, [0, 1], [0, 1])
+
+
+def cut_rows(window: ck.TileWindow, parts: int) -> list[ck.TileWindow]:
+    """The window in equal parts, one above another."""
+    rows = window.lengths[0] // parts
+    return [window[part * rows : (part + 1) * rows, :] for part in range(parts)]
