@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 Node = TypeVar("Node")
@@ -16,6 +16,17 @@ def predecessors(successors: Mapping[Node, Sequence[Node]]) -> dict[Node, list[N
         for way in ways:
             found[way].append(node)
     return found
+
+
+def reached(starts: Iterable[Node], ways: Callable[..., Iterable[Node]]) -> set[Node]:
+    """The `starts`, and all that `ways` leads to from them."""
+    seen = set(starts)
+    pending = list(seen)
+    while pending:
+        new = set(ways(pending.pop())) - seen
+        seen |= new
+        pending += new
+    return seen
 
 
 def reverse_postorder(successors: Mapping[Node, Sequence[Node]]) -> list[Node]:

@@ -108,10 +108,7 @@ def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
     for name in set(stated) - {target.name}:
         if name not in TARGETS or TARGETS[name].family != target.family:
             raise TileError(f"this assembly is for {name}, whose rules are not those of {target}")
-    listing = read_assembly(asm, target, with_notes=True)
-    if not listing.instructions:
-        raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
-    code = Code(listing)
+    code = Code(read_assembly(asm, target, with_notes=True))
     return code, list(find_illegible(code, family)) or [
         *find_missing_waits(code, family),
         *find_lanes_off(code),

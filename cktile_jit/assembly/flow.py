@@ -12,6 +12,7 @@ from typing import TypeVar
 from cktile_jit import graphs
 from cktile_jit.assembly.operands import decode
 from cktile_jit.assembly.reader import Listing
+from cktile_jit.errors import TileError
 from cktile_jit.module import NOTE
 
 State = TypeVar("State")
@@ -31,6 +32,8 @@ class Code:
     """Instructions by their index, and the ways from each to the next."""
 
     def __init__(self, listing: Listing) -> None:
+        if not listing.instructions:
+            raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
         self.instructions, self._labels = listing
         self.operations = [decode(instruction.text) for instruction in self.instructions]
         self._by_name: defaultdict[str, list[int]] = defaultdict(list)
@@ -60,11 +63,7 @@ class Code:
 
     def next_of(self, wanted: Container[int], start: int) -> set[int]:
         """The first of the `wanted` instructions on each path from `start`."""
-        pending, seen = [start], {start}
-        while pending:
-            if (at := pending.pop()) not in wanted:
-                pending += set(self.successors[at]) - seen
-                seen.update(pending)
+        seen = graphs.reached([start], lambda at: () if at in wanted else self.successors[at])
         return {at for at in seen if at in wanted}
 
     def _targets(self, at: int) -> Iterator[int]:

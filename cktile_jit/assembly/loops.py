@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-
 from cktile_jit import graphs
 from cktile_jit.assembly.flow import Code
 
@@ -21,7 +19,7 @@ class Loops:
         self.bodies: dict[int, set[int]] = {}
         for head, arriving in predecessors.items():
             if latches := [start for start in arriving if order[start] >= order[head]]:
-                self.bodies[head] = reached(
+                self.bodies[head] = graphs.reached(
                     [head, *latches], lambda at, head=head: predecessors[at] * (at != head)
                 )
         largest_first = sorted(self.bodies, key=lambda head: -len(self.bodies[head]))
@@ -33,14 +31,3 @@ class Loops:
 
     def own_blocks(self, head: int) -> list[int]:
         return [start for start in self.bodies[head] if self.innermost[start] == head]
-
-
-def reached(starts: Iterable[int], ways: Callable[..., Iterable[int]]) -> set[int]:
-    """The `starts`, and all that `ways` leads to from them."""
-    seen = set(starts)
-    pending = list(seen)
-    while pending:
-        new = set(ways(pending.pop())) - seen
-        seen |= new
-        pending += new
-    return seen

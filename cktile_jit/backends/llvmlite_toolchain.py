@@ -25,12 +25,9 @@ from cktile_jit.backends.toolchain import (
     options_for,
 )
 from cktile_jit.errors import TileError
-from cktile_jit.module import NOTE, Note
+from cktile_jit.module import NOTE, NUMBA_PREFIX, Note
 from cktile_jit.targets import Target
 
-#: Marks a module that holds a user's own Numba code, which may ask for an instruction that the
-#: target lacks. LLVM answers that by ending its process.
-_USER_CODE = "cktile.numba."
 _NOTES = re.compile(f'"{NOTE}[^"]*"')
 #: Inline assembly that needs PTX 8.0 and the very GPU. LLVM is not told so, because of `FEATURES`.
 _NEWER_PTX = re.compile(r'asm sideeffect "(wgmma|fence\.proxy)\.')
@@ -65,7 +62,8 @@ class LlvmliteToolchain(Toolchain):
 
 
 def _safely(step: Callable[[str, Target], bytes], llvm_ir: str, target: Target) -> bytes:
-    if (options := options_for(llvm_ir)) or _USER_CODE in llvm_ir:
+    # A user's Numba function may need an instruction that the target lacks, and LLVM then aborts.
+    if (options := options_for(llvm_ir)) or NUMBA_PREFIX in llvm_ir:
         return llvm_process.run(__name__, step.__name__, llvm_ir, target, options=options)
     return step(llvm_ir, target)
 

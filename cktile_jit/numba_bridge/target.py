@@ -35,7 +35,7 @@ from numba.core.targetconfig import ConfigStack
 
 from cktile_jit.errors import Location, TileError, user_locations
 from cktile_jit.intrinsics import llvm
-from cktile_jit.module import ASSERT_SYMBOL
+from cktile_jit.module import ASSERT_SYMBOL, NUMBA_PREFIX
 from cktile_jit.numba_bridge import maths
 from cktile_jit.numba_bridge.recognition import is_numbas_own
 from cktile_jit.targets import Target
@@ -171,7 +171,7 @@ class _ByValue(callconv.BaseCallConv):
 
 
 def inlined_function(module: ir.Module, kind: ir.FunctionType, name: str) -> ir.Function:
-    function = ir.Function(module, kind, module.get_unique_name(f"cktile.numba.{name}"))
+    function = ir.Function(module, kind, module.get_unique_name(NUMBA_PREFIX + name))
     function.linkage = "internal"
     function.attributes.add("alwaysinline")
     # It may hold cross-lane instructions, which must not move into or out of branches.

@@ -12,7 +12,7 @@ import re
 from llvmlite import ir
 
 from cktile_jit.intrinsics import pins
-from cktile_jit.module import Note
+from cktile_jit.module import NUMBA_PREFIX, Note
 from cktile_jit.passes.graph import Graph
 
 #: By name, so that users' own intrinsics count.
@@ -20,8 +20,6 @@ _COOPERATIVE = re.compile(
     r"llvm\.amdgcn\.(mfma|smfmac|wmma|swmmac|permlane|\w+\.dpp|wave\.reduce"
     r"|ds\.(swizzle|b?permute|read\.tr)|global\.load\.tr)"
 )
-#: Users' Numba functions may hold anything.
-_USER_CODE = "cktile.numba."
 
 
 def keep_lanes_together(kernel: ir.Function) -> None:
@@ -43,7 +41,7 @@ def _callee(instruction: ir.Instruction) -> str:
 def _cooperates(instruction: ir.Instruction) -> bool:
     is_assembly = isinstance(getattr(instruction, "callee", None), ir.InlineAsm)
     name = _callee(instruction)
-    return is_assembly or name.startswith(_USER_CODE) or bool(_COOPERATIVE.match(name))
+    return is_assembly or name.startswith(NUMBA_PREFIX) or bool(_COOPERATIVE.match(name))
 
 
 def _used_elsewhere(function: ir.Function) -> set[ir.Value]:

@@ -1,7 +1,8 @@
-"""Places the waits for products that run beside the waves, and shows them what was written to LDS.
+"""Places the waits and fences of asynchronous products, such as `wgmma`.
 
-The hardware counts products, and they end in order. So a wait for one may leave the fewest that any
-path has started since.
+Products end in order, and a wait says how many of the newest may still run. So the wait for one
+leaves as many as have started since, on the path that starts the fewest. Products also read LDS by
+a way of their own, so a thread that has written there needs a fence before its next barrier.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from llvmlite import ir
 from cktile_jit.emit.effects import Access, Arrive, Drain, Finish, Mark, Release, Started, Wait
 from cktile_jit.emit.lowering import lower
 from cktile_jit.emit.trace import current_trace
+from cktile_jit.graphs import reached
 from cktile_jit.intrinsics import block_products
 from cktile_jit.intrinsics.define import Intrinsic
 from cktile_jit.passes.graph import Graph
@@ -47,7 +49,7 @@ def _step(mark: Mark, state: _State) -> tuple[_State, Intrinsic | None]:
         case Started(ticket):
             older = {other: age + 1 for other, age in state.ages.items()}
             return state._replace(ages=older | {ticket: 0}), None
-        case Finish(ticket) if running := _origins(ticket) & state.ages.keys():
+        case Finish(ticket) if running := reached([ticket], _sources) & state.ages.keys():
             return _waited(state, min(state.ages[each] for each in running))
         case Drain(pending):
             return _waited(state, pending)
@@ -61,12 +63,7 @@ def _waited(state: _State, pending: int) -> tuple[_State, Intrinsic]:
     return state._replace(ages=left), block_products.wait(pending)
 
 
-def _origins(ticket: ir.Value) -> set[ir.Value]:
-    """All that it may be a copy of, where paths have met."""
-    found, new = set(), [ticket]
-    while new:
-        if (value := new.pop()) not in found:
-            found.add(value)
-            new += [each for each, _ in getattr(value, "incomings", ())]
-            new += getattr(value, "operands", ())
-    return found
+def _sources(ticket: ir.Value) -> list[ir.Value]:
+    """What it is a copy of: where paths have met, any of several."""
+    incoming = [value for value, _ in getattr(ticket, "incomings", ())]
+    return [*incoming, *getattr(ticket, "operands", ())]

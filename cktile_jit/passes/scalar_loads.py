@@ -15,11 +15,11 @@ from cktile_jit import graphs
 from cktile_jit.emit.trace import Findings
 from cktile_jit.intrinsics import memory, pins
 from cktile_jit.intrinsics.types import Space
-from cktile_jit.module import Fallback
+from cktile_jit.module import NUMBA_PREFIX, Fallback
 from cktile_jit.passes.graph import Graph
 
 #: By their text, so that users' own intrinsics and Numba functions count.
-_WRITES = re.compile(r"store|atomic|cmpxchg|cktile\.numba\.|~\{memory\}")
+_WRITES = re.compile(rf"store|atomic|cmpxchg|{re.escape(NUMBA_PREFIX)}|~\{{memory\}}")
 _REASON = "a write to global memory may come before this load, so it is a vector load"
 
 

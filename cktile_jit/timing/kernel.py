@@ -10,7 +10,6 @@ from functools import cache, cached_property
 from cktile_jit.assembly.flow import Code
 from cktile_jit.assembly.reader import read_assembly
 from cktile_jit.collector import collecting_afterwards
-from cktile_jit.errors import TileError
 from cktile_jit.targets import Target
 from cktile_jit.timing.machines import machine_of
 from cktile_jit.timing.routes import Route, find_routes
@@ -36,10 +35,7 @@ class KernelModel:
 
     def __init__(self, assembly: str, target: Target, waves: int) -> None:
         self.target, self.machine = target, machine_of(target)
-        listing = read_assembly(assembly, target)
-        if not listing.instructions:
-            raise TileError("this text has no AMDGPU instruction; pass a compiled kernel's `.asm`")
-        self.code = Code(listing)
+        self.code = Code(read_assembly(assembly, target))
         self.routes = find_routes(self.code, waves, target.wave_size)
         self._is_halved = bool(_CU_MODE.search(assembly))
         if self._is_halved:

@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from cktile_jit.assembly import kinds
 from cktile_jit.assembly.flow import Code
-from cktile_jit.assembly.loops import Loops, reached
+from cktile_jit.assembly.loops import Loops
+from cktile_jit.graphs import reached
 from cktile_jit.timing.identity import Identity
 
 #: No way through a kernel meets a block more often, unless it is an endless loop.
