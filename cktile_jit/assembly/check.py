@@ -97,7 +97,7 @@ def _padding(states: int, target: Target) -> str:
 
 
 def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
-    family = rules_of(target)
+    rules = rules_of(target)
     if not isinstance(asm, str):
         raise TileError(f"the assembly must be text, such as a kernel's `.asm`, not {type(asm)}")
     stated = _STATED_TARGET.findall(asm)
@@ -109,11 +109,11 @@ def _search(asm: str, target: Target) -> tuple[Code, list[Finding]]:
         if name not in TARGETS or TARGETS[name].family != target.family:
             raise TileError(f"this assembly is for {name}, whose rules are not those of {target}")
     code = Code(read_assembly(asm, target, with_notes=True))
-    return code, list(find_illegible(code, family)) or [
-        *find_missing_waits(code, family),
+    return code, list(find_illegible(code, rules)) or [
+        *find_missing_waits(code, rules),
         *find_lanes_off(code),
-        *find_short_gaps(code, family),
-        *find_misread_operands(code, family),
+        *find_short_gaps(code, rules),
+        *find_misread_operands(code, rules),
     ]
 
 

@@ -26,27 +26,27 @@ _BARRIER = r"s_barrier(_signal\w*)?$"
 _BARRIER_SOURCE = "llvm#220357"
 
 
-def find_missing_waits(code: Code, family: Rules) -> Iterable[Finding]:
-    search = _Search(code, family)
-    nothing: Ages = tuple({} for _ in family.queues)
+def find_missing_waits(code: Code, rules: Rules) -> Iterable[Finding]:
+    search = _Search(code, rules)
+    nothing: Ages = tuple({} for _ in rules.queues)
     code.settle(nothing, search.run, _merge)
     search.check_copies()
     return search.found.values()
 
 
-def limits_of(wait: Operation, family: Rules) -> list[tuple[int, int]]:
+def limits_of(wait: Operation, rules: Rules) -> list[tuple[int, int]]:
     """The queues that a wait ends accesses of, each with how many it leaves."""
     text = " ".join(wait.operands)
     counts = {name: int(count, 0) for name, count in _COUNT.findall(text)}
     if not counts:
         number = int(text.split()[-1], 0)
-        for name, fields in family.waits[wait.name].items():
+        for name, fields in rules.waits[wait.name].items():
             counts[name] = 0
             for shift, width in reversed(fields):
                 counts[name] = counts[name] << width | number >> shift & (1 << width) - 1
     return [
         (index, counts[queue.counter])
-        for index, queue in enumerate(family.queues)
+        for index, queue in enumerate(rules.queues)
         if queue.counter in counts and (queue.ordered or not counts[queue.counter])
     ]
 
@@ -59,26 +59,26 @@ def _merge(known: Ages, arriving: Ages) -> Ages:
 
 
 class _Search:
-    def __init__(self, code: Code, family: Rules) -> None:
-        self.code, self.family = code, family
+    def __init__(self, code: Code, rules: Rules) -> None:
+        self.code, self.rules = code, rules
         self.found: dict[tuple[str, int], Finding] = {}
         self.joins: dict[str, list[int]] = {}
-        for number, queue in enumerate(family.queues):
+        for number, queue in enumerate(rules.queues):
             for name in code.names(queue.members):
                 self.joins.setdefault(name, []).append(number)
         self.waits = {
-            at: limits_of(code.operations[at], family)
-            for at in code.find(f"({'|'.join(family.waits)})$")
+            at: limits_of(code.operations[at], rules)
+            for at in code.find(f"({'|'.join(rules.waits)})$")
         }
         # A function waits for everything on its way in and out.
-        everything = [(number, 0) for number in range(len(family.queues))]
+        everything = [(number, 0) for number in range(len(rules.queues))]
         self.waits |= dict.fromkeys(code.find("s_swappc"), everything)
         self.promises = self._promises()
         self.events = {*self.waits, *self.promises}
 
     def _promises(self) -> dict[int, re.Pattern[str]]:
         """What each barrier or release must finish. One with no note may count its own reads."""
-        everything = f"{LDS_ACCESS}|{self.family.full_barrier_waits_for}"
+        everything = f"{LDS_ACCESS}|{self.rules.full_barrier_waits_for}"
         promises = dict.fromkeys(self.code.find(_BARRIER), LDS_STORE)
         of_lds, full = (
             {
@@ -121,7 +121,7 @@ class _Search:
             if name in joins:
                 filling |= writes
                 for queue in joins[name]:
-                    issued[queue] += self.family.queues[queue].ordered
+                    issued[queue] += self.rules.queues[queue].ordered
                     flying[queue][at] = issued[queue]
                     if len(flying[queue]) > _OLDEST:
                         ended = issued[queue] - _OLDEST
@@ -141,18 +141,18 @@ class _Search:
     def _check_registers(self, at: int, flying: list[dict[int, int]]) -> None:
         operations = self.code.operations
         name, _, _, reads, writes = operations[at]
-        for number, queue in enumerate(self.family.queues):
+        for number, queue in enumerate(self.rules.queues):
             follows = queue.fills_in_order and self.joins.get(name) == [number]
             for load in flying[number]:
                 early = operations[load].writes & (reads if follows else reads | writes)
                 if early and not self._takes_other_half(operations[load], operations[at]):
                     verb = "reads" if early & reads else "overwrites"
                     detail = f"{verb} {name_of(early & reads or early)} while {self._name(load)}"
-                    self._report("load-wait", at, detail, self.family.counters_source)
+                    self._report("load-wait", at, detail, self.rules.counters_source)
 
     def _takes_other_half(self, load: Operation, user: Operation) -> bool:
         filled, used = (halves_used(each, load.writes) for each in (load, user))
-        return bool(re.match(self.family.keep_halves_apart, user.name)) and filled.isdisjoint(used)
+        return bool(re.match(self.rules.keep_halves_apart, user.name)) and filled.isdisjoint(used)
 
     def _check_promise(self, at: int, flying: list[dict[int, int]]) -> None:
         operations = self.code.operations
@@ -175,7 +175,7 @@ class _Search:
             for at in block:
                 if most > allowed.get(at, most):
                     detail = f"is reached with more than {allowed[at]} copies in flight"
-                    self._report("copy-wait", at, detail, self.family.counters_source)
+                    self._report("copy-wait", at, detail, self.rules.counters_source)
                 for queue, left in self.waits.get(at, ()):
                     most = min(most, left) if [queue] == self.joins[copy] else most
                 if at in copies:

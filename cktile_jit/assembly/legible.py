@@ -17,16 +17,16 @@ _WAITS = "|".join(name for x in FAMILIES.values() if x.rules for name in x.rules
 _ODD_REGISTER = re.compile(r"\[(?:(?<=\b[sva]\[)(?!\d+(?::\d+)?\])|(?=[sva]\d))| acc[\d\[]")
 
 
-def find_illegible(code: Code, family: Rules) -> Iterator[Finding]:
-    for at, detail in _reasons(code, family):
+def find_illegible(code: Code, rules: Rules) -> Iterator[Finding]:
+    for at, detail in _reasons(code, rules):
         yield Finding("illegible", at, detail, "this checker")
 
 
-def _reasons(code: Code, family: Rules) -> Iterator[tuple[int, str]]:
+def _reasons(code: Code, rules: Rules) -> Iterator[tuple[int, str]]:
     for at in code.lost_jumps:
         yield at, "jumps to a place that has no label in this text"
     for at in code.find(rf"({_WAITS}|s_nop)$"):
-        if code.operations[at].name not in (*family.waits, "s_nop"):
+        if code.operations[at].name not in (*rules.waits, "s_nop"):
             yield at, "is another family's wait"
         elif not _COUNTS.fullmatch(code.instructions[at].text):
             yield at, "has a count that is not a plain number"

@@ -40,7 +40,7 @@ def _mixed_block_ids(code: Code) -> Iterator[tuple[int, str]]:
 _SEARCHES = {"scale-register": _scales_outside_vectors, "block-id": _mixed_block_ids}
 
 
-def find_misread_operands(code: Code, family: Rules) -> Iterator[Finding]:
-    for rule, source in family.operand_rules:
+def find_misread_operands(code: Code, rules: Rules) -> Iterator[Finding]:
+    for rule, source in rules.operand_rules:
         for at, detail in _SEARCHES[rule](code):
             yield Finding(rule, at, detail, source)

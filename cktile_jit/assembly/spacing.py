@@ -47,17 +47,17 @@ _PARTS: dict[Part, Callable[[Operation], int]] = {
 }
 
 
-def find_short_gaps(code: Code, family: Rules) -> Iterable[Finding]:
+def find_short_gaps(code: Code, rules: Rules) -> Iterable[Finding]:
     operations = code.operations
     lengths = [0] * len(operations)
-    for at in code.find(family.spacers):
+    for at in code.find(rules.spacers):
         lengths[at] = 1
     for at in code.find("s_nop"):
         lengths[at] *= 1 + int(operations[at].operands[0], 0)
 
     # Each gap is searched for from its rarer end, and those with that end in common share a walk.
     walks: defaultdict[tuple[str, Part, bool], list[Gap]] = defaultdict(list)
-    for gap in family.gaps:
+    for gap in rules.gaps:
         if (firsts := code.count(gap.first)) and (seconds := code.count(gap.second)):
             forwards = firsts <= seconds or gap.states > 2
             rarer = (gap.first, gap.first_part) if forwards else (gap.second, gap.second_part)

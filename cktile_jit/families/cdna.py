@@ -129,9 +129,9 @@ def rules(
     )
 
 
-ATTENTION = tutorial("kernels/attention/README.md")
-LDS_PAGE = tutorial("docs/lds_throughput.md")
-_LOADS_PAGE = tutorial("docs/tcp_bound_tile_model.md")
+ATTENTION_TUTORIAL = tutorial("kernels/attention/README.md")
+LDS_TUTORIAL = tutorial("docs/lds_throughput.md")
+_LOADS_TUTORIAL = tutorial("docs/tcp_bound_tile_model.md")
 SLOW_TRANSCENDENTAL = Vector(TRANSCENDENTAL, 16, 16, WHITE_PAPER)
 
 
@@ -165,20 +165,20 @@ def machine(
     vectors = (
         Vector(rf"{TRANSCENDENTAL}f64", 16, 16, GUESS),
         transcendental,
-        Vector(r"v_pk_\w+_f32", 4, 4, ATTENTION, overlaps=False),
-        Vector("v_", 4, 4, ATTENTION),
+        Vector(r"v_pk_\w+_f32", 4, 4, ATTENTION_TUTORIAL, overlaps=False),
+        Vector("v_", 4, 4, ATTENTION_TUTORIAL),
     )
     constants = {
-        "slot": (4, LDS_PAGE),
+        "slot": (4, LDS_TUTORIAL),
         "lds_bytes": (128, WHITE_PAPER),
-        "lds_latency": (64, LDS_PAGE),
-        "lds_queue": (8, LDS_PAGE),
+        "lds_latency": (64, LDS_TUTORIAL),
+        "lds_queue": (8, LDS_TUTORIAL),
         "shortest_lds_access": (2, GUESS),
         "lds_write_word": (4, fitted("the cost is published; that it holds its wave is fitted")),
         "memory_bytes": (64, tutorial("kernels/gemm/a16w16/v8_sliceMN/README.md")),
         "memory_latency": (727, fitted("a published 44 KB in 1,000 cycles, scaled to 32 KB")),
-        "memory_queue": (12, _LOADS_PAGE),
-        "memory_flight": (32768, _LOADS_PAGE),
+        "memory_queue": (12, _LOADS_TUTORIAL),
+        "memory_flight": (32768, _LOADS_TUTORIAL),
         "scalar_latency": (100, GUESS),
         "barrier": (8, GUESS),
         "taken_branch": (16, GUESS),

@@ -60,7 +60,7 @@ FAMILY = Family(
     ),
     machine=cdna.machine(
         cdna.mi300_products(64, 8, _CDNA4_MANUAL),
-        Vector(TRANSCENDENTAL, 8, 8, cdna.ATTENTION),
-        lds_bytes=(256, cdna.LDS_PAGE),
+        Vector(TRANSCENDENTAL, 8, 8, cdna.ATTENTION_TUTORIAL),
+        lds_bytes=(256, cdna.LDS_TUTORIAL),
     ),
 )

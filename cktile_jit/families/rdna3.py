@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from cktile_jit.families import rdna
 from cktile_jit.families.schema.banks import SHARK, TRITON, BankRow, crossed_8, runs_of
-from cktile_jit.families.schema.card import RECALLED, card
+from cktile_jit.families.schema.card import card
 from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
 from cktile_jit.families.schema.rules import LOAD, SCALAR_LOAD, STORE, Queue, Rules
+from cktile_jit.families.schema.sources import RECALLED
 
 FAMILY = Family(
     name="rdna3",

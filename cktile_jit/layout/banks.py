@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from cktile_jit.errors import TileError
-from cktile_jit.families.schema.banks import BankRow, Source, runs_of
+from cktile_jit.families.schema.banks import BankRow, Publication, runs_of
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.targets import Target, get_target
 
@@ -34,7 +34,7 @@ class BankRule:
     #: For each lane of a wave, its phase, numbered from 0.
     phases: tuple[int, ...]
     #: Empty for a default.
-    sources: tuple[Source, ...]
+    sources: tuple[Publication, ...]
 
     @property
     def measured(self) -> bool:

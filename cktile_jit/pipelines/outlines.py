@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 
 import cktile_jit as ck
-from cktile_jit.families.schema.card import overlapped
 from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.pipelines.attention import AttentionPipeline
 from cktile_jit.pipelines.gemm import GemmPipeline
 from cktile_jit.pipelines.products import instructions_for
 from cktile_jit.timing import Outline, machine_of
+from cktile_jit.timing.cards import overlapped
 
 #: Registers besides the sums: half as many again for their operands, and these.
 _OTHER_VGPRS = 64

@@ -8,6 +8,7 @@ kernel     the last three together, until the unit is in its stride
 counts     bank conflicts, cache lines and trip counts, from a simulation
 loop       the result for the hot loop; `idling` finds its causes, and `drawing` its timeline
 occupancy  how many blocks fit on a unit
+cards      from one unit's blocks to a whole card's
 launch     the result for a whole grid
 outline    the same by a formula, for a kernel that has not been compiled
 """

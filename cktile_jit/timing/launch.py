@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from cktile_jit.timing.cards import compute_cycles, launch_cycles, memory_cycles
 from cktile_jit.timing.counts import counted_in, passes_in, traffic_in
 from cktile_jit.timing.kernel import KernelModel
 from cktile_jit.timing.machines import card_of
@@ -64,11 +65,11 @@ def time_launch(
         once, each_pass = paces(sharing)
         return once + max(passes - 1, 0) * each_pass
 
-    compute = card.compute_cycles(blocks, resident, together)
+    compute = compute_cycles(card, blocks, resident, together)
     if max(lengths) > _UNEVEN * passes:
         compute = max(compute, together(1, max(lengths)))
     traffic = blocks * statistics.mean(traffic_in(sample) / sample.blocks for sample in samples)
-    memory = card.memory_cycles(traffic, footprint, min(blocks, card.units * resident))
+    memory = memory_cycles(card, blocks, resident, traffic, footprint)
     fill = blocks / card.units / -(-blocks // card.units)
-    cycles = card.launch_cycles(compute, memory)
+    cycles = launch_cycles(card, compute, memory)
     return LaunchTiming(card.name, cycles, compute, memory, blocks, fill, passes)

@@ -7,9 +7,9 @@ caller can choose among tiles for every new size, and compile only the one that 
 from __future__ import annotations
 
 from cktile_jit.backends.toolchain import Resources
-from cktile_jit.families.schema.card import overlapped
 from cktile_jit.layout.arguments import as_int
 from cktile_jit.targets import Target, get_target
+from cktile_jit.timing.cards import compute_cycles, launch_cycles, memory_cycles, overlapped
 from cktile_jit.timing.machines import card_of, machine_of
 from cktile_jit.timing.occupancy import occupancy
 
@@ -24,7 +24,7 @@ class Outline:
     """A block of `waves` waves, which holds `lds_bytes` and `vgprs` and stores so many `results`.
 
     In each pass of its loop it keeps a SIMD busy for `arithmetic` cycles, loads `loaded` bytes, and
-    moves `through_lds` bytes to and from LDS. If it `overlaps` these, it needs no second block to.
+    moves `through_lds` bytes to and from LDS. `overlaps` says that one block does these at once.
 
     It estimates a launch's cycles by a formula, with no compile. The ready kernels pick their AMD
     tiles by it.
@@ -78,6 +78,6 @@ class Outline:
             return ends + passes * each_pass
 
         traffic = max(blocks * passes * self._loaded, footprint)
-        memory = card.memory_cycles(traffic, footprint, min(blocks, card.units * resident))
-        compute = card.compute_cycles(blocks, resident, together)
-        return card.launch_cycles(max(compute, longest and together(1, longest)), memory)
+        memory = memory_cycles(card, blocks, resident, traffic, footprint)
+        compute = compute_cycles(card, blocks, resident, together)
+        return launch_cycles(card, max(compute, longest and together(1, longest)), memory)

@@ -88,10 +88,10 @@ class Decoder:
 
     def __init__(self, code: Code, target: Target, machine: Machine, counted: Counted) -> None:
         self.code, self.target, self.machine, self.counted = code, target, machine, counted
-        self.family = rules_of(target)
+        self.rules = rules_of(target)
         self._waiting = [
             State.LDS_WAIT if queue.members.startswith("ds_") else State.MEMORY_WAIT
-            for queue in self.family.queues
+            for queue in self.rules.queues
         ]
 
     def loop(self, path: Sequence[int]) -> list[Step]:
@@ -125,8 +125,8 @@ class Decoder:
             yield self._lds(at, kind)
         elif not name.startswith("s_"):
             yield self._memory(at)
-        elif name in self.family.waits:
-            limits = limits_of(operation, self.family)
+        elif name in self.rules.waits:
+            limits = limits_of(operation, self.rules)
             waits = tuple((queue, left, self._waiting[queue]) for queue, left in limits)
             yield Step(Action.WAIT, at, slot, limits=waits)
         elif name.startswith("s_barrier"):

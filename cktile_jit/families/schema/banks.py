@@ -8,21 +8,21 @@ from typing import NamedTuple
 DEFAULT_BANKS = 32
 
 
-class Source(NamedTuple):
+class Publication(NamedTuple):
     """Where a rule is published, and whether counters or timings stand behind it."""
 
     title: str
     measured: bool
 
 
-SHARK = Source("amd-shark-ai's empirical-lds", measured=True)
-KITTENS = Source("HipKittens' lane-pair counters", measured=True)
-ROCKE = Source("AMD's rocKE conflict profiles", measured=True)
-PROFILER = Source("the ROCm Compute Profiler manual", measured=True)
-SLIDES = Source("Ghamarian's 'LDS Bank Conflicts on CDNA'", measured=True)
-GUIDE = Source("Kuderski's AMDGPU optimisation guide", measured=False)
-CK = Source("CK Tile's LDS page", measured=False)
-TRITON = Source("Triton's AMD back end", measured=False)
+SHARK = Publication("amd-shark-ai's empirical-lds", measured=True)
+KITTENS = Publication("HipKittens' lane-pair counters", measured=True)
+ROCKE = Publication("AMD's rocKE conflict profiles", measured=True)
+PROFILER = Publication("the ROCm Compute Profiler manual", measured=True)
+SLIDES = Publication("Ghamarian's 'LDS Bank Conflicts on CDNA'", measured=True)
+GUIDE = Publication("Kuderski's AMDGPU optimisation guide", measured=False)
+CK = Publication("CK Tile's LDS page", measured=False)
+TRITON = Publication("Triton's AMD back end", measured=False)
 
 
 def runs_of(lanes: int) -> Callable[[int], int]:
@@ -43,5 +43,5 @@ class BankRow(NamedTuple):
     """Accesses narrower than a word follow the word's row."""
 
     phase_of: Callable[[int], int]
-    sources: tuple[Source, ...] = ()
+    sources: tuple[Publication, ...] = ()
     banks: int = DEFAULT_BANKS

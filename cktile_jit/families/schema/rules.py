@@ -64,7 +64,7 @@ class Rules:
     full_barrier_waits_for: str = "$"
     #: What may use one half of a register while a load fills the other.
     keep_halves_apart: str = "$"
-    #: The rules of `registers` that apply, with their sources.
+    #: The rules of `assembly.registers` that apply, with their sources.
     operand_rules: tuple[tuple[str, str], ...] = ()
 
 

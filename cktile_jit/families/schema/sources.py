@@ -1,4 +1,4 @@
-"""Where the model's constants come from. None was measured by this project."""
+"""Where the timing model's constants come from. None was measured by this project."""
 
 from __future__ import annotations
 
@@ -40,6 +40,7 @@ GUESS = guessed()
 CALCULATOR = published("ROCm/amd_matrix_instruction_calculator")
 LLVM_SCHEDULE = published("LLVM, SISchedule.td")
 WHITE_PAPER = published("AMD's white paper for the family")
+RECALLED = guessed("the product's specification as recalled, not looked up")
 
 
 def sourced(constants: Mapping[str, tuple[Any, Source]]) -> dict[str, Any]:
