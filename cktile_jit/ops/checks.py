@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,6 +11,8 @@ import numpy as np
 from cktile_jit.dtypes import DType
 from cktile_jit.errors import TileError
 from cktile_jit.runtime import Array, describe, empty_like
+from cktile_jit.runtime.arguments import same_elements
+from cktile_jit.runtime.host import numpy_at
 from cktile_jit.targets import Target
 
 Row = TypeVar("Row")
@@ -63,7 +64,7 @@ def result(
             f"{found.strides} bytes); pass an array that is not broadcast"
         )
     for name, array in inputs.items():
-        if not (name in in_place and _coincide(found, array)) and _overlap(found, array):
+        if not (name in in_place and same_elements(found, array)) and _overlap(found, array):
             remedy = f"`{name}` itself or a separate" if name in in_place else "a separate"
             raise TileError(
                 f"`out` of {op} overlaps `{name}`, which would be overwritten while it is still "
@@ -77,26 +78,17 @@ def for_target(table: Mapping[str, Row], target: Target) -> Row:
     return table[target.name if target.name in table else target.family]
 
 
-def _steps(array: Array) -> list[int]:
-    return [s if n > 1 else 0 for n, s in zip(array.shape, array.strides, strict=True)]
-
-
-def _coincide(x: Array, y: Array) -> bool:
-    same_size = x.shape == y.shape and x.dtype.itemsize == y.dtype.itemsize
-    return same_size and x.address == y.address and _steps(x) == _steps(y)
-
-
 def _overlap(x: Array, y: Array) -> bool:
     (x_low, x_high), (y_low, y_high) = x.extent, y.extent
     if max(x_low, y_low) >= min(x_high, y_high):
         return False
-    return _meet(*(_outline(z.address, z.shape, z.strides, z.dtype.itemsize) for z in (x, y)))
+    return _meet(*(numpy_at(z.address, z.shape, z.strides, z.dtype.itemsize) for z in (x, y)))
 
 
 @lru_cache(maxsize=1024)
 def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     """Whether, along some axis, the first slice meets the later ones at one index of the rest."""
-    whole = _outline(itemsize, shape, tuple(map(abs, strides)), itemsize)
+    whole = numpy_at(itemsize, shape, tuple(map(abs, strides)), itemsize)
     parts = (whole[(0,) * axis] for axis in range(len(shape) if whole.size else 0))
     return any(_meet(part[:1], part[1:]) for part in parts)
 
@@ -106,10 +98,3 @@ def _meet(x: Any, y: Any) -> bool:
         return np.shares_memory(x, y, max_work=_OVERLAP_STEPS)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
-
-
-def _outline(address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int) -> Any:
-    """A NumPy array at these addresses. They may be a GPU's, so it is never read."""
-    geometry = {"data": (address, True), "shape": shape, "strides": strides}
-    interface = {"version": 3, "typestr": f"|V{itemsize}", **geometry}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

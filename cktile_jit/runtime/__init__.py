@@ -1,4 +1,16 @@
-"""From a decorated function and its arguments to a launch, on a GPU or in the simulator."""
+"""From a decorated function and its arguments to a launch, on a GPU or in the simulator.
+
+kernel, launcher                the decorator, and a launch with every check
+arrays, dlpack, arguments, grid what a call passes, and what its code may assume
+fingerprint, watches            whether JIT-time values have changed
+placement, ambient, capture     the device, the stream and the target; `host` copies host arrays
+program, compiled, hazards      machine code, and the checker's verdict on it
+plans, guards                   the short cut for a repeated launch
+jobs, job_plans, elementwise    a ready kernel's call, and the same short cut for that
+simulation, dry, sampling       launches without a card
+export*                         saved kernels
+following, untraced, torch_*    living with torch.compile and autograd
+"""
 
 from cktile_jit.runtime.arrays import Array, describe, empty_like, zeros_like
 from cktile_jit.runtime.compiled import CompiledKernel

@@ -83,6 +83,12 @@ def stepping_strides(array: Array) -> list[int]:
     return [s if n > 1 else 0 for n, s in zip(array.shape, array.strides, strict=True)]
 
 
+def same_elements(x: Array, y: Array) -> bool:
+    """Whether each element of one lies just where the same element of the other does."""
+    same_size = x.shape == y.shape and x.dtype.itemsize == y.dtype.itemsize
+    return same_size and x.address == y.address and stepping_strides(x) == stepping_strides(y)
+
+
 def specialise(argument: Argument) -> ArgumentSpec:
     """All that a kernel may assume about an argument."""
     if isinstance(argument, Array):

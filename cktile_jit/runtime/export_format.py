@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +11,10 @@ from cktile_jit.dtypes import as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.families.schema.family import AMDGCN, NVPTX
 from cktile_jit.runtime.arguments import placed_fields
+from cktile_jit.runtime.export_checks import looks_intact
 from cktile_jit.runtime.export_files import contents_if_any, locked, replace_all
 from cktile_jit.runtime.program import Program
-from cktile_jit.signature import MULTIPLES, ArgumentSpec, ArraySpec, ScalarSpec
+from cktile_jit.signature import ArgumentSpec, ArraySpec, ScalarSpec
 from cktile_jit.targets import get_target
 
 FORMAT, VERSION = "cktile_jit kernel", 1
@@ -23,7 +22,7 @@ _SUFFIXES = {AMDGCN: ".hsaco", NVPTX: ".ptx"}
 _KINDS: dict[str, Any] = {"array": ArraySpec, "scalar": ScalarSpec}
 #: The key of the description's own SHA-256.
 _DIGEST = "sha256"
-_HEADING_BYTES, _LONGEST_DESCRIPTION, _MOST_AXES = 64, 1 << 20, 64
+_HEADING_BYTES, _LONGEST_DESCRIPTION = 64, 1 << 20
 
 
 class SavedProgram(Program):
@@ -114,8 +113,7 @@ def _intact_program(description: dict[str, Any], code: bytes) -> SavedProgram | 
         return None
     try:
         program = SavedProgram(description, code)
-        # The first release wrote no digest.
-        is_sound = digest is not None or (_is_possible(program) and _code_agrees(program))
+        is_sound = digest is not None or looks_intact(program)
         code_name = description["code_object"]["file"]
         return program if is_sound and _describe(program, code_name) == description else None
     except TileError as error:
@@ -126,47 +124,6 @@ def _digest(description: dict[str, Any]) -> str:
     """Of all but the code object's file name, so that the two files can be renamed."""
     facts = {**description, "code_object": description["code_object"]["sha256"]}
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()
-
-
-def _is_possible(program: Program) -> bool:
-    def is_among(value: Any, allowed: Container[int]) -> bool:
-        return type(value) is int and value in allowed
-
-    def is_possible(spec: ArgumentSpec) -> bool:
-        if isinstance(spec, ScalarSpec):
-            flags = spec.weak, spec.non_negative
-            return is_among(spec.multiple, MULTIPLES) and {*map(type, flags)} == {bool}
-        return (
-            is_among(spec.ndim, range(_MOST_AXES + 1))
-            and (spec.unit_axis is None or is_among(spec.unit_axis, range(spec.ndim)))
-            and all(is_among(n, (1, 2, 4, 8, 16)) for n in (spec.alignment, spec.length_multiple))
-            and type(spec.backwards) is type(spec.large) is bool
-            and all(is_among(axis, range(spec.ndim)) for axis in spec.outer_axes)
-        )
-
-    target, names = program.target, program.argument_names
-    return (
-        all(type(name) is str for name in (program.name, *names))
-        and len(set(names)) == len(names)
-        and is_among(program.block_size, range(1, target.max_block_size + 1))
-        and is_among(program.lds_bytes, range(target.lds_bytes + 1))
-        and (program.max_blocks is None or is_among(program.max_blocks, range(1, 2**31)))
-        and all(is_among(axis, range(3)) for axis in program.grid_axes)
-        and all(map(is_possible, program.specs))
-    )
-
-
-def _code_agrees(program: Program) -> bool:
-    """Whether the code object's own header or metadata has this symbol, GPU and block size."""
-    name, gpu, threads = re.escape(program.name), program.target.name, program.block_size
-    if program.target.triple == NVPTX:
-        facts = [rf"\.entry {name}\(", rf"\.target {gpu}\b", rf"\.maxntid {threads}\b"]
-    else:  # MessagePack puts a byte for its size before an integer of 128 or more.
-        packed = threads.to_bytes(1 + (threads > 255), "big").decode("latin-1")
-        size = r"\.max_flat_workgroup_size" + r"[\xcc\xcd]" * (threads > 127)
-        facts = [rf"\0{name}\.kd\0", rf"amdhsa--{gpu}(?![0-9a-z])", size + re.escape(packed)]
-    code = program.code_object.decode("latin-1")
-    return all(re.search(fact, code) for fact in facts)
 
 
 def _description_path(path: Path) -> Path:

@@ -59,7 +59,7 @@ class HostArrays:
             return False
         memory = _aligned_bytes(start + region.high - region.low)[start:]
         if self._filled:
-            memory[:] = _view(region.low, memory.shape, (1,), 1)
+            memory[:] = numpy_at(region.low, memory.shape, (1,), 1)
         for index, array in arrays.items():
             self.arguments[index] = moved(array, memory.ctypes.data - region.low, memory)
         return True
@@ -197,16 +197,13 @@ def _elements(array: Array) -> NDArray[Any]:
     """The bits of an array's elements, with its broadcast axes cut to length 1."""
     strides = stepping_strides(array)
     shape = tuple(n if stride else 1 for n, stride in zip(array.shape, strides, strict=True))
-    return _view(array.address, shape, tuple(strides), array.dtype.itemsize)
+    return numpy_at(array.address, shape, strides, array.dtype.itemsize)
 
 
-def _view(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int
+def numpy_at(
+    address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int
 ) -> NDArray[Any]:
-    interface = {
-        "data": (address, False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": f"<u{size}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__={**interface, "version": 3}))
+    """Unsigned integers at these addresses. If they are a GPU's, the array must never be read."""
+    geometry = {"data": (address, False), "shape": tuple(shape), "strides": tuple(strides)}
+    interface = {"version": 3, "typestr": f"<u{itemsize}", **geometry}
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -23,7 +23,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cktile_jit.runtime.arguments import Argument, kernargs_layout, specialise, stepping_strides
+from cktile_jit.runtime.arguments import (
+    Argument,
+    kernargs_layout,
+    same_elements,
+    specialise,
+    stepping_strides,
+)
 from cktile_jit.runtime.arrays import Array, describe, library_of
 from cktile_jit.runtime.fingerprint import key_of
 from cktile_jit.runtime.following import guard_unfollowed, is_compiling, is_followed
@@ -198,7 +204,7 @@ class _Writer:
             other = guards.layouts[self.variables[name]]
             if max(array.extent[0], out.extent[0]) >= min(array.extent[1], out.extent[1]):
                 guards.require(f"(end <= {other.address} or {other.end} <= {own.address})")
-            elif name in self.job.in_place and _elements(array) == _elements(out):
+            elif name in self.job.in_place and same_elements(array, out):
                 pairs = zip(own.geometry, other.geometry, strict=True)
                 guards.require(*(f"{mine} == {theirs}" for mine, theirs in pairs))
             else:
@@ -222,7 +228,3 @@ class _Writer:
         fields = ", ".join(field for name in step.arguments for field in self.fields[name])
         passed = [*[*lengths, "1", "1"][:3], "stream", f"{guards.held(layout.pack)}({fields})"]
         return f"{guards.held(function.quick_launcher(layout.size))}({', '.join(passed)})"
-
-
-def _elements(array: Array) -> Hashable:
-    return array.address, array.shape, tuple(stepping_strides(array)), array.dtype.itemsize
