@@ -1,4 +1,11 @@
-"""Encodings, distributions and descriptors: immutable, printable, and free of the compiler."""
+"""Encodings, distributions and descriptors: immutable, printable, and free of the compiler.
+
+encoding, digits, distribution    which lane holds which element
+named, coalesced, block_shape     ways to make a distribution
+transpose, curve                  CK Tile's transpose traits, and its orders of access
+transforms, descriptor            from an element's coordinates to its place in memory
+lds, banks                        layouts of LDS, and their bank conflicts
+"""
 
 from cktile_jit.layout.block_shape import Generic2dBlockShape
 from cktile_jit.layout.coalesced import coalesced_distribution

@@ -1,4 +1,12 @@
-"""Ready kernels. They are written with the public API alone, to be read and copied from."""
+"""Ready kernels, written on the public tiles and pipelines, to be read and copied from.
+
+gemm, flash                 products and attention
+normalise, transposition    softmax and the norms, whose kernels are in `rows`; `transpose`
+quantising, checkpoints     making quantised operands, and reading them from checkpoints
+checks, scalars             what all of them ask of their arguments
+
+On the host, a call becomes one of `runtime.jobs`, which is not public.
+"""
 
 from cktile_jit.ops.checkpoints import as_fnuz, from_awq, from_gptq, from_mxfp4, repack
 from cktile_jit.ops.flash import attention

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cktile_jit.emit.values import Scalar
+import cktile_jit as ck
 from cktile_jit.errors import TileError
 
 
@@ -29,5 +29,5 @@ def read_flag(op: str, name: str, value: Any) -> bool:
 
 
 def is_given(array: Any) -> bool:
-    """In a kernel. A number stands in for an array that a call leaves out."""
-    return not isinstance(array, Scalar)
+    """In a kernel. None or a number stands in for an array that a call leaves out."""
+    return array is not None and not isinstance(array, ck.Scalar)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cktile_jit as ck
 from cktile_jit.ops.rows.config import RowConfig, compute_type
-from cktile_jit.signature import MAX_ACCESS_BYTES
+from cktile_jit.ops.scalars import is_given
+from cktile_jit.pipelines import VECTOR_BYTES
 
 #: The elements that a lane scales and stores at a time.
 _STORED_TOGETHER = 8
@@ -35,7 +36,7 @@ class Rows:
         self.span = self.length
         self._x, self._out = _as_matrix(x), _as_matrix(out)
         #: The elements of the widest access.
-        self.widest = MAX_ACCESS_BYTES // x.dtype.itemsize
+        self.widest = VECTOR_BYTES // x.dtype.itemsize
         # Where rows are not aligned, narrow vectors keep neighbouring lanes side by side.
         traits = self._traits(self._x)
         self._vector, self._edge_width = traits.vector_width, traits.edge_width
@@ -92,7 +93,7 @@ class Rows:
         step = min(self.config.lanes * _STORED_TOGETHER, self.config.width)
         for start in range(0, self.config.width, step):
             part, at = chunk[:, start : start + step], column + start
-            factors = (self._along(part, x, at) if is_array(x) else x for x in (weight, bias))
+            factors = (self._along(part, x, at) if is_given(x) else x for x in (weight, bias))
             self._store(at, affine(part, *factors).astype(self.stored_dtype))
 
     def _store(self, column: Any, tile: ck.DistributedTensor) -> None:
@@ -129,10 +130,6 @@ class Rows:
         one_each = self._distribution(self.config.lanes, 1)
         stacked = ck.stack([ck.full(one_each, value, self.dtype) for value in values])
         return ck.block_tile_reduce(stacked, op, axis=2).thread_buffer
-
-
-def is_array(factor: Any) -> bool:
-    return factor is not None and not isinstance(factor, ck.Scalar)
 
 
 def affine(values: Any, weight: Any, bias: Any) -> Any:

@@ -9,10 +9,11 @@ from __future__ import annotations
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.ops.rows.access import Piece, Rows, is_array
+from cktile_jit.ops.rows.access import Piece, Rows
 from cktile_jit.ops.rows.config import RowConfig
 from cktile_jit.ops.rows.summaries import LayerNorm, Normaliser, RmsNorm, Softmax, Summary, alone
 from cktile_jit.ops.rows.unaligned import rows_of
+from cktile_jit.ops.scalars import is_given
 
 
 @ck.tile_kernel
@@ -48,7 +49,7 @@ def summary_kernel(x: Any, parts: Any, *, kind: type[Normaliser], config: RowCon
 def _normalise(
     op: Normaliser, parts: Any, weight: Any = None, bias: Any = None, eps: Any = None
 ) -> None:
-    rows, config, is_split = op.rows, op.rows.config, is_array(parts)
+    rows, config, is_split = op.rows, op.rows.config, is_given(parts)
     ends = rows.load_ends(op.fill, only_if=not is_split or ck.block_id(1) == 0)
     if config.resident:
         whole = rows.piece(0, rows.load(0, op.fill))

@@ -16,8 +16,9 @@ from itertools import pairwise
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.ops.rows.access import Piece, Rows, Scaler, affine, is_array
+from cktile_jit.ops.rows.access import Piece, Rows, Scaler, affine
 from cktile_jit.ops.rows.config import RowConfig
+from cktile_jit.ops.scalars import is_given
 
 _LINE_BYTES = 128
 _WORD_BYTES = 4
@@ -94,7 +95,7 @@ class UnalignedRow(Rows):
         (piece,) = ends
         column = self._end_column(piece.inside)
         factors = (
-            ck.load_scalar(x, column).astype(self.dtype) if is_array(x) else x
+            ck.load_scalar(x, column).astype(self.dtype) if is_given(x) else x
             for x in (weight, bias)
         )
         result = affine(scale(piece), *factors)
