@@ -18,15 +18,13 @@ from cktile_jit.emit.values import Scalar, Vector, call, in_registers
 from cktile_jit.intrinsics import casts, unpacking
 from cktile_jit.intrinsics.bits import packed_places, paired, reinterpret
 from cktile_jit.intrinsics.converters import converter
-from cktile_jit.intrinsics.llvm import verbatim
+from cktile_jit.intrinsics.llvm import I32, verbatim
 from cktile_jit.intrinsics.types import llvm_type
 
 Pack: TypeAlias = Scalar | Vector
 #: An element: the scalar or vector that holds it, and its position there.
 Slot: TypeAlias = tuple[Pack, int]
 Groups: TypeAlias = tuple[tuple[int, ...], ...]
-
-_I32 = ir.IntType(32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +86,7 @@ class Registers:
         pack, position = self.slots[element]
         if isinstance(pack, Scalar):
             return pack if pack.weak == self.weak else pack.but(weak=self.weak)
-        element_value = current_trace().builder.extract_element(pack.ir, _I32(position))
+        element_value = current_trace().builder.extract_element(pack.ir, I32(position))
         return Scalar(element_value, self.dtype, weak=self.weak, facts=self.facts)
 
     def pack(self, elements: Sequence[int]) -> Pack:
@@ -205,7 +203,7 @@ def _unpacked(registers: Registers, dtype: DType) -> Registers | None:
 
 @cache
 def _mask(positions: tuple[int, ...]) -> ir.Constant:
-    return ir.Constant(ir.VectorType(_I32, len(positions)), list(positions))
+    return ir.Constant(ir.VectorType(I32, len(positions)), list(positions))
 
 
 def _splits_words(slots: Sequence[Slot], dtype: DType) -> bool:
@@ -232,12 +230,12 @@ def _gather(slots: Sequence[Slot], dtype: DType) -> ir.Value:
         return builder.shuffle_vector(first.ir, last.ir, _mask(positions))
     vector = ir.Constant(llvm_type(dtype, count), ir.Undefined)
     if len(sources) == 1:
-        seeded = builder.insert_element(vector, first.ir, _I32(0))
+        seeded = builder.insert_element(vector, first.ir, I32(0))
         return builder.shuffle_vector(seeded, vector, _mask((0,) * count))
     if count % 2 == 0 and count > 2 and len(sources) < count:
         halves = _gather(slots[: count // 2], dtype), _gather(slots[count // 2 :], dtype)
         return builder.shuffle_vector(*halves, _mask(tuple(range(count))))
     for position, slot in enumerate(slots):
         element = Registers(dtype, (slot,)).scalar(0)
-        vector = builder.insert_element(vector, element.ir, _I32(position))
+        vector = builder.insert_element(vector, element.ir, I32(position))
     return vector

@@ -9,10 +9,8 @@ from llvmlite import ir
 from cktile_jit.dtypes import bool_, register_bits
 from cktile_jit.emit.rehearsal import not_rehearsed
 from cktile_jit.emit.trace import current_trace
-from cktile_jit.intrinsics.llvm import call_hook
+from cktile_jit.intrinsics.llvm import I32, I64, call_hook
 from cktile_jit.module import ASSERT_SYMBOL, PRINT_SYMBOL, Printed
-
-_I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
 @not_rehearsed
@@ -36,7 +34,7 @@ def hand_over(slot: int, scalar: Any) -> None:
     """Give the simulator one value of the present site's message."""
     builder = current_trace().builder
     bits = builder.bitcast(scalar.ir, ir.IntType(register_bits(scalar.dtype)))
-    _call_hook(PRINT_SYMBOL, _I32(slot), builder.zext(bits, _I64))
+    _call_hook(PRINT_SYMBOL, I32(slot), builder.zext(bits, I64))
 
 
 def _call_hook(symbol: str, *operands: ir.Value) -> None:

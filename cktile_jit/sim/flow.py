@@ -24,11 +24,7 @@ def exits_first(
     successors: Mapping[str, Sequence[str]], barriers: Iterable[str]
 ) -> dict[str, list[str]]:
     """At each branch, put first the ways that lead to no barrier, so that lanes return in time."""
-    predecessors, pending, leading = graphs.predecessors(successors), list(barriers), set()
-    while pending:
-        if (label := pending.pop()) not in leading:
-            leading.add(label)
-            pending += predecessors[label]
+    leading = graphs.reached(barriers, graphs.predecessors(successors).__getitem__)
     return {label: sorted(ways, key=leading.__contains__) for label, ways in successors.items()}
 
 

@@ -318,10 +318,7 @@ def _outermost_loops(program: Program) -> list[Loop | None]:
 def _protect_lanes_that_left(program: Program) -> None:
     """A lane that has left a loop still needs what it computed there, while others go round."""
     outlive_a_loop = set()
-    enclosing = [
-        frozenset(loop for loop in program.loops if loop.head <= block <= loop.end)
-        for block in range(len(program.blocks))
-    ]
+    enclosing = [frozenset(program.loops_round(block)) for block in range(len(program.blocks))]
     for block, steps in enumerate(program.blocks):
         for step in steps:
             for operand in step.operands:
