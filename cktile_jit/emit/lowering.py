@@ -1,4 +1,4 @@
-"""Where staging meets Numba: one call at a time is typed and lowered into the kernel's module."""
+"""Emits one call: an intrinsic of the project's directly, and any other by way of Numba."""
 
 from __future__ import annotations
 

@@ -5,4 +5,5 @@ watch       shows calls, comparisons and dropped results to staging: for any hel
 rewrite     turns control flow into calls too: for kernels and `@tile_function`s
 patterns    takes `match` apart
 recompile   puts these together
+nodes       makes syntax trees, and reads their scopes
 """
