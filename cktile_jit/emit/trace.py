@@ -81,8 +81,10 @@ class Findings:
     allocations: list[LdsAllocation] = field(default_factory=list)
     #: The allocations that are done with, each with the block after which its memory is free.
     released: dict[int, ir.Block] = field(default_factory=dict)
-    #: The innermost loop round each allocation.
-    made_in: dict[int, Any] = field(default_factory=dict)
+    #: The branches and loops round each allocation, each with how many paths had left it.
+    made_in: dict[int, list[tuple[Region, int]]] = field(default_factory=dict)
+    #: Those that the whole block releases on every path from where they were made.
+    always_released: set[int] = field(default_factory=set)
     claims: dict[tuple[int, bool, bool], Claim] = field(default_factory=dict)
     writes: dict[int, tuple[Location, ...]] = field(default_factory=dict)
     grid_axes: set[int] = field(default_factory=set)

@@ -9,9 +9,10 @@ from typing import Any
 
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.carried import Alternatives
-from cktile_jit.emit.control import innermost_loop
+from cktile_jit.emit.control import control_uniformity, innermost_loop
 from cktile_jit.emit.effects import Release, mark
-from cktile_jit.emit.trace import current_trace
+from cktile_jit.emit.trace import Region, current_trace
+from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.errors import TileError, user_locations
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import TensorDescriptor, make_padded_descriptor, make_swizzled_descriptor
@@ -101,19 +102,22 @@ def _alias(view: TensorView, layout: TensorDescriptor, dtype: DType) -> TensorVi
 def release_lds(*views: TensorView) -> None:
     """Wait for these views' copies and at a barrier, and then free their memory.
 
-    Later views, reductions and conversions may reuse it, unless some path reaches them without
-    passing this call. A loop cannot release a view that was made outside it.
+    Later views, reductions and conversions may reuse it, unless some path reaches them with the
+    view still in use. A loop cannot release a view that was made outside it. In a loop, release
+    such later views too, since the next iteration takes their memory back.
     """
     for view in views:
         if as_view(view).space is not Space.LDS:
             raise TileError(f"only LDS can be released, but this is a {view!r}")
         findings, loop = current_trace().findings, innermost_loop()
-        if loop and any(findings.made_in[owner] is not loop for owner in view.owners):
+        if loop and any(_loops_round(owner)[-1:] != [loop] for owner in view.owners):
             raise TileError(
                 f"this {view!r} was made outside the loop, whose next iteration may still use it; "
                 "release it after the loop, or make it inside"
             )
         findings.released |= dict.fromkeys(view.owners, current_trace().builder.block)
+        if len(view.owners) == 1 and control_uniformity() is Uniform.IN_BLOCK:
+            findings.always_released |= {x for x in view.owners if findings.made_in[x] == _place()}
         mark(Release(frozenset(view.owners)))
     block_sync_lds()
 
@@ -127,20 +131,37 @@ def scratch(descriptor: TensorDescriptor, dtype: DType) -> Iterator[TensorView]:
     trace.findings.released |= dict.fromkeys(view.owners, trace.function.entry_basic_block)
 
 
-def free_lds_bytes() -> int:
+def free_lds_bytes(*, for_scratch: bool = True) -> int:
     """What lies above all that is in use."""
-    return current_trace().target.lds_bytes - max(map(_end, _taken(for_scratch=True)), default=0)
+    taken = _taken(for_scratch=for_scratch)
+    return current_trace().target.lds_bytes - max(map(_end, taken), default=0)
+
+
+def _place() -> list[tuple[Region, int]]:
+    """If it is the same at two points, every path from the first comes to the second."""
+    regions = current_trace().regions
+    return [(x, len(x.edges)) for x in regions if x.kind in ("if", "loop") or x.edges]
+
+
+def _loops_round(allocation: int) -> list[Region]:
+    return [x for x, _ in current_trace().findings.made_in[allocation] if x.kind == "loop"]
+
+
+def _is_free(allocation: int) -> bool:
+    trace = current_trace()
+    # A loop that is still open may come back to it, with no barrier after the newer view.
+    may_recur = any(loop in trace.regions for loop in _loops_round(allocation))
+    if allocation in trace.findings.always_released and not may_recur:
+        return True
+    released_in = trace.findings.released.get(allocation)
+    return released_in is not None and trace.paths.has_passed(released_in)
 
 
 def _taken(*, for_scratch: bool) -> Iterator[LdsAllocation]:
     """The allocations whose place a new one may not have."""
-    trace = current_trace()
-    for number, lds in enumerate(trace.findings.allocations):
-        released_in = trace.findings.released.get(number)
+    for number, lds in enumerate(current_trace().findings.allocations):
         # The user's barriers know nothing of scratch, so only scratch may take its place.
-        if not (released_in and trace.paths.has_passed(released_in)) or (
-            lds.scratch and not for_scratch
-        ):
+        if not _is_free(number) or (lds.scratch and not for_scratch):
             yield lds
 
 
@@ -163,7 +184,7 @@ def _allocate(
             f"too much LDS: {nbytes} bytes more make {offset + nbytes}, and a block of "
             f"{trace.target} has {limit}; use smaller tiles or fewer buffers, or `release_lds`"
         )
-    findings.made_in[len(findings.allocations)] = innermost_loop()
+    findings.made_in[len(findings.allocations)] = _place()
     findings.allocations.append(
         LdsAllocation(offset, nbytes, dtype, descriptor, user_locations(), scratch)
     )

@@ -237,6 +237,32 @@ def test_memory_released_on_one_path_is_not_reused_on_another(any_wave, releases
     assert np.array_equal(y, x.sum(0))
 
 
+@pytest.mark.parametrize(
+    "case, views", [("branch", 1), ("loop", 1), ("left early", 2), ("by waves", 2), ("open", 2)]
+)
+def test_memory_is_free_after_a_branch_or_loop_that_made_and_released_it(case, views):
+    @ck.tile_function
+    def use(n):
+        lds = ck.make_lds_view(TILE, np.float32)
+        if case == "left early" and n > 5:
+            return
+        ck.release_lds(lds)
+
+    @ck.tile_kernel
+    def kernel(n):
+        for step in range(n) if case in ("loop", "open") else [1]:
+            if (ck.wave_id() if case == "by waves" else n) > step:
+                use(n)
+            if case == "open":
+                ck.make_lds_view(TILE, np.float32)
+        if case != "open":
+            ck.make_lds_view(TILE, np.float32)
+
+    with ck.dry_run("gfx942") as run:
+        kernel[1, 128](2)
+    assert run.launches[0].kernel.lds_bytes == views * data().nbytes
+
+
 def test_a_loop_releases_only_its_own_views(one_target):
     def kernel(n):
         outer = ck.make_lds_view(TILE, np.float32)
