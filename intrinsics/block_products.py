@@ -67,6 +67,10 @@ class BlockOp:
     def can_transpose(self) -> bool:
         return self.a_dtype.itemsize == 2
 
+    def can_lie_across(self, rows: int) -> bool:
+        """Whether an operand with so many rows may lie as (k, row): they must fill whole lines."""
+        return self.can_transpose and rows * self.a_dtype.itemsize % min(LINE_BYTES) == 0
+
     @property
     def a(self) -> Distribution:
         """One wave's rows of an A in registers."""

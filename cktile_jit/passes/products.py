@@ -53,8 +53,9 @@ def _step(mark: Mark, state: _State) -> tuple[_State, Intrinsic | None]:
             return _waited(state, min(state.ages[each] for each in running))
         case Drain(pending):
             return _waited(state, pending)
-        case Release() if state.ages:
-            return _waited(state, 0)
+        case Release():  # Its wait for copies lands those to other views too.
+            state = state._replace(has_written=True)
+            return _waited(state, 0) if state.ages else (state, None)
     return state, None
 
 

@@ -11,6 +11,7 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.values import describe, facts_of
 from cktile_jit.families.schema.machine import SIMDS
+from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.attention_schedules import SCHEDULES, Loop
 from cktile_jit.pipelines.attention_tables import (
@@ -32,6 +33,7 @@ from cktile_jit.pipelines.routes import (
 from cktile_jit.pipelines.softmax import OnlineSoftmax
 from cktile_jit.pipelines.streams import Stream
 from cktile_jit.targets import current_target, targeting
+from cktile_jit.tile.lds import free_lds_bytes
 
 
 class AttentionPipeline:
@@ -182,7 +184,7 @@ class AttentionPipeline:
         tile = self.tile
         needed = (math.prod(self.q) + 3 * tile.keys * (self.k[1] + self.v[1])) * self.dtype.itemsize
         has_halves = tile.schedule == "asynchronous" and tile.waves % (2 * SIMDS) == 0
-        return 3 if has_halves and needed <= self.target.lds_bytes else 1 + tile.direct
+        return 3 if has_halves and needed <= free_lds_bytes(for_scratch=False) else 1 + tile.direct
 
     def _checked(self, name: str, window: Any) -> ck.TileWindow:
         lengths = getattr(self, name)
@@ -232,7 +234,7 @@ class AttentionPipeline:
         else:
             route = straight_route(self.q, self.dtype, self.tile.waves, self.tile.pad)
         lds = ck.make_lds_view(route.layout, self.dtype, align=route.alignment)
-        if reads_lds and not prepare:
+        if reads_lds and not prepare and window.view.space is Space.GLOBAL:
             ck.async_load_tile(lds, window, route.distribution)
         else:
             ck.store_tile(lds, load(window, route.distribution))

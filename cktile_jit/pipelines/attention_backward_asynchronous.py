@@ -63,11 +63,11 @@ class _Asynchronous(AttentionBackwardPipeline):
                 stream.fetch(step, window)
 
         def score(side: int, step: Any) -> Any:
-            operands = held[side].buffer(0), streams[side].buffer(step)
+            operands = held[side].buffer(0), streams[side].operand(step)
             return scoring[side].start(*(each[:, : heads[side]] for each in operands))
 
         def add_up(side: int, step: Any, weights: Any) -> Any:
-            gemm, rows = summing[side], streams[side].buffer(step).T[: heads[side], :]
+            gemm, rows = summing[side], streams[side].operand(step).T[: heads[side], :]
             a = ck.convert_tile(rounded_weights(weights, self.dtype), gemm.a, at_most="lanes")
             return gemm.start(a, rows, sums[side])
 

@@ -210,7 +210,7 @@ def asynchronous(loop: Loop) -> Any:
         ck.async_load_commit()
 
     def score(step: Any) -> Any:
-        return qk.start(queries(0), keys.buffer(step)[:, : loop.head])
+        return qk.start(queries(0), keys.operand(step)[:, : loop.head])
 
     def weigh(scores: Any, step: Any) -> Any:
         """The sums may be under way, so what would rescale them is given for afterwards."""
@@ -221,7 +221,7 @@ def asynchronous(loop: Loop) -> Any:
         return ck.convert_tile(rounded_weights(weights, values.dtype), pv.a, at_most="lanes")
 
     def add_up(step: Any, weights: Any, sums: Any) -> Any:
-        return pv.start(weights, values.buffer(step)[: pv.block[1], :], sums)
+        return pv.start(weights, values.operand(step)[: pv.block[1], :], sums)
 
     queries, own_lds = loop.load_queries()
     fetch(keys, 0)

@@ -29,10 +29,12 @@ from cktile_jit.pipelines.streams import (
     close_streams,
     lies_along_k,
     share_lds,
+    stages_that_fit,
 )
 from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
 from cktile_jit.pipelines.walks import Walk, count_steps, cut_rows, emptied
 from cktile_jit.targets import given_or_current
+from cktile_jit.tile.block_gemm import most_sums
 
 Prepare: TypeAlias = Callable[..., Any] | None
 
@@ -70,6 +72,8 @@ class GemmPipeline:
     target: ck.Target
     #: Multiplies one slice of K, or for the schedule "asynchronous", a whole step.
     product: Any = field(compare=False, repr=False)
+    #: Whether `stages` is only a default, which gives way to the kernel's other LDS.
+    _may_shrink: bool = field(repr=False)
 
     def __init__(
         self,
@@ -104,7 +108,7 @@ class GemmPipeline:
         vars(self).update(self._divide(like, waves, schedule if ops else "lockstep"))
         if like.schedule == "asynchronous" and self.schedule != "asynchronous":
             like = like.in_lockstep()
-        vars(self).update(stages=self._stages(like, stages))
+        vars(self).update(stages=self._stages(like, stages), _may_shrink=stages is None)
 
     def _divide(self, like: GemmTile, waves: int | None, schedule: str | None) -> dict[str, Any]:
         """The waves, the schedule and the product: the first that divide the block."""
@@ -123,7 +127,8 @@ class GemmPipeline:
             product: Any
             if name == "asynchronous":
                 product = block_product(self.target, *types, (m, n, k), count)
-                if schedule is None and not (product and product.op and n % 16 == 0):
+                fits = m * n <= most_sums(self.target, count) * count * self.target.wave_size
+                if schedule is None and not (product and product.op and n % 16 == 0 and fits):
                     continue
             else:
                 product = divided_product(self.target, *types, (m // parts, n // parts, k), count)
@@ -207,9 +212,10 @@ class GemmPipeline:
         routes = [self._route(side, windows[side]) for side in (0, 1)]
 
         widened = instructions_for(self.target, self.a_dtype, self.b_dtype).widened
-        direct = self.stages > 1 and not any((widened, *functions))
+        stages = self.stages_for(routes, widened or self.a_dtype)
+        direct = stages > 1 and not any((widened, *functions))
         direct &= all(can_go_straight(w[0].typical, r) for w, r in zip(walks, routes, strict=True))
-        stages = self.stages if direct else min(self.stages, schedule.stages_with_registers)
+        stages = stages if direct else min(stages, schedule.stages_with_registers)
         # Halves that are refilled while others are read need no fence if they are allocated apart.
         shared = share_lds(stages, routes, widened or self.a_dtype) if self._parts == 1 else None
 
@@ -234,6 +240,13 @@ class GemmPipeline:
         sums = schedule.run(Loop(a_parts, b_parts, self.product, zeros, slices, count, self.waves))
         close_streams(*(each.stream for each in (*a_parts, *b_parts)))
         return sums
+
+    def stages_for(self, routes: Sequence[Route], dtype: DType) -> int:
+        """`.stages`; or if that is a default, fewer where the kernel's other LDS leaves no room."""
+        if not self._may_shrink:
+            return self.stages
+        room = stages_that_fit([*routes] * self._parts, dtype)
+        return max(min(self.stages, room), SCHEDULES[self.schedule].least_stages)
 
     def _route(self, side: int, window: ck.TileWindow) -> Route:
         ops, widened = instructions_for(self.target, self.a_dtype, self.b_dtype)

@@ -69,7 +69,7 @@ def route_for(gemm: ck.BlockGemm, lengths: tuple[int, int], dtype: Any, *, along
     """A route whose buffers `gemm` takes."""
     if gemm.op is None:
         return choose_route(lengths, dtype, gemm.waves, along_k=along_k)
-    if along_k or not gemm.op.can_transpose:
+    if along_k or not gemm.op.can_lie_across(lengths[0]):
         lanes = choose_route(lengths, dtype, gemm.waves, along_k=along_k).distribution
         return Route(lanes, gemm.layout(lengths, dtype), alignment=gemm.alignment)
     lanes = ck.coalesced_distribution(lengths[::-1], dtype, gemm.waves).permuted((1, 0))

@@ -204,8 +204,9 @@ class ScaledPipeline:
     def _loop(self, operands: Sequence[_Operand], steps: Any) -> Any:
         plain, mma, schedule = self.plain, self.mma, SCHEDULES[self.plain.schedule]
         routes = [each.route for each in operands]
-        direct = plain.stages > 1 and all(each.can_go_straight for each in operands)
-        stages = plain.stages if direct else min(plain.stages, schedule.stages_with_registers)
+        stages = plain.stages_for(routes, operands[0].in_lds)
+        direct = stages > 1 and all(each.can_go_straight for each in operands)
+        stages = stages if direct else min(stages, schedule.stages_with_registers)
         shared = (
             share_lds(stages, routes, operands[0].in_lds) if schedule.parts == 1 else [None] * 2
         )
@@ -250,7 +251,7 @@ class _Operand:
             (rows, depth), self.in_lds, waves, along_k=along_k, for_mma=items == depth
         )
         if isinstance(gemm := self.pipeline.mma, ck.BlockGemm) and gemm.op:
-            is_transposed = route.is_transposed and gemm.op.can_transpose
+            is_transposed = route.is_transposed and gemm.op.can_lie_across(rows)
             layout = gemm.layout((depth, rows) if is_transposed else (rows, depth), self.in_lds)
             route = Route(route.distribution, layout, is_transposed, gemm.alignment)
         if along_k:

@@ -152,7 +152,7 @@ def _start_together(loop: Loop) -> Any:
         if a.direct:
             ck.async_load_wait(ahead - 1)
         ck.block_sync_lds()
-        sums = gemm.start(a.buffer(step), b.buffer(step), sums)
+        sums = gemm.start(a.operand(step), b.operand(step), sums)
         _fetch_both(loop, step + ahead)
         gemm.wait(running)
     return gemm.finish(sums)
@@ -170,7 +170,7 @@ def _start_by_turns(loop: Loop) -> Any:
     turns.begin()
     for step in range(loop.steps):
         turns.to_products()
-        sums = gemm.start(a.buffer(step), b.buffer(step), sums)
+        sums = gemm.start(a.operand(step), b.operand(step), sums)
         ck.async_load_wait(ahead - 2)
         turns.to_memory()
         _fetch_both(loop, step + ahead)

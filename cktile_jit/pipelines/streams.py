@@ -13,10 +13,13 @@ from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.dtypes import as_dtype
+from cktile_jit.emit.uniformity import Uniform, uniformity
 from cktile_jit.pipelines.routes import Route
 from cktile_jit.pipelines.tables import VECTOR_BYTES
+from cktile_jit.tile.lds import free_lds_bytes
 from cktile_jit.tile.lds_copy import async_load_bytes
 from cktile_jit.tile.plan import is_contiguous
+from cktile_jit.tile.threads import as_uniform
 
 _KINDS, _TRANSPOSING_READ_BYTES = ck.InstructionClass, 8
 
@@ -70,6 +73,12 @@ class Stream:
         view = _laid_out(self.lds[step % self.stages], self.route.layout)
         return view.T if self.route.is_transposed else view
 
+    def operand(self, step: Any) -> ck.TensorView:
+        """The same for a `BlockGemm`. All of the block's threads must give the same step."""
+        if uniformity(step) is not Uniform.IN_BLOCK:
+            step = as_uniform(step, Uniform.IN_BLOCK)
+        return self.buffer(step)
+
     def fetch(self, step: Any, window: ck.TileWindow) -> None:
         """Start to load a step's tile."""
         if self.direct:
@@ -121,6 +130,13 @@ def share_lds(stages: int, routes: Sequence[Route], dtype: Any) -> list[ck.Tenso
     kept = ck.make_pass_through_transform(stages)
     parts = (ck.make_slice_transform(ends[-1], *span) for span in pairwise([0, *ends]))
     return [ck.transform_tensor_view(lds, [kept, part], [0, 1], [0, 1]) for part in parts]
+
+
+def stages_that_fit(routes: Sequence[Route], dtype: Any) -> int:
+    """How many `share_lds` can give beside what the kernel already holds."""
+    align, size = max(route.alignment for route in routes), as_dtype(dtype).itemsize
+    units = sum(ck.ceil_div(route.layout.element_space_size * size, align) for route in routes)
+    return free_lds_bytes(for_scratch=False) // align // units
 
 
 def close_streams(*streams: Stream) -> None:

@@ -312,6 +312,14 @@ class _Explainer:
             self.program.events[events[other]],
         )
 
+    def products_differ(self) -> list[str]:
+        return [
+            f"product that not every wave starts: in {self.block}, waves {self.other} and "
+            f"{self.wave} started different ones, but four neighbouring waves run a "
+            f"{self.event.name} together; move it out of the branch or loop that differs between "
+            "waves"
+        ]
+
     def lanes_miss_barrier(self) -> list[str]:
         lanes = name_numbers("lane", _lanes_of(self.other))
         return [

@@ -58,6 +58,7 @@ class Fault(IntEnum):
     BARRIERS_DIFFER = auto()
     LANES_MISS_BARRIER = auto()
     INACTIVE_LANE = auto()
+    PRODUCTS_DIFFER = auto()
     ASSERTION = auto()
     TRAP = auto()
 
@@ -130,6 +131,9 @@ class Wave(Record):
     trail, kept_poll, polls = Field(), Field(), Field()
     #: Groups of loads straight to LDS: closed, waited for, and waited for before a barrier.
     committed, awaited, published = Field(), Field(), Field()
+    #: A digest of the products that it must start together with its neighbours; and since the
+    #: last barrier, the event of the latest plus 1.
+    products, last_product = Field(), Field()
     #: When lanes that are not in lockstep last met at a fence.
     clock = Field()
     #: The address of a mask for each basic block: the lanes that wait to enter it.

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
-from typing import Any
+from itertools import accumulate, pairwise, product
+from typing import Any, NoReturn
 
 from cktile_jit.dtypes import DType, as_dtype, int32
 from cktile_jit.emit.carried import Carried
@@ -16,6 +16,7 @@ from cktile_jit.emit.registers import Pack, Registers
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import Scalar, call, constant, describe
 from cktile_jit.errors import TileError
+from cktile_jit.families.schema.machine import SIMDS
 from cktile_jit.intrinsics import block_products, llvm
 from cktile_jit.intrinsics.block_products import ROWS, WAVES, BlockOp, block_ops
 from cktile_jit.intrinsics.types import Space
@@ -29,7 +30,10 @@ from cktile_jit.tile.mma import WaveWiseMma
 from cktile_jit.tile.tensor import DistributedTensor, as_tile, full, spread
 from cktile_jit.tile.threads import claim
 from cktile_jit.tile.transfer import load_store_traits, load_tile, load_tile_transpose
-from cktile_jit.tile.view import TileWindow, as_window
+from cktile_jit.tile.view import TensorView, TileWindow, as_window
+
+#: What a lane can address, and what it needs beside its sums.
+_MOST_REGISTERS, _OTHER_REGISTERS = 256, 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -49,6 +53,12 @@ class PendingSums(Carried):
 
     def __repr__(self) -> str:
         return f"pending {self._tile!r}, which `BlockGemm.finish` gives"
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TileError("these sums may still be under way; `gemm.finish(sums)` gives their tile")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __neg__ = __getitem__ = astype = _refuse
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -106,7 +116,7 @@ class BlockGemm:
     @cached_property
     def c(self) -> Distribution:
         """The distribution of the sums: (m, n)."""
-        return self._over_block(self.op.c(self._width), self.block[1]) if self.op else self._mma.c
+        return self._over_block(self.op.c(self.block[1]), self.block[1]) if self.op else self._mma.c
 
     @property
     def c_pack(self) -> int:
@@ -121,17 +131,35 @@ class BlockGemm:
     def layout(self, lengths: Sequence[int], dtype: Any) -> TensorDescriptor:
         """For an operand in LDS, after any dimensions of buffers.
 
-        A 16-bit operand may be kept as (k, rows), and passed as `view.T`.
+        A 16-bit operand with a multiple of 16 rows may be kept as (k, rows) and passed as `view.T`.
         """
         lengths = as_ints(lengths, "lengths", 1)
         if len(lengths) < 2:
             raise TileError(f"an operand has rows and columns, but the lengths are {lengths}")
         return panelled_layout(lengths, as_dtype(dtype), by_address=self.op is not None)
 
-    @property
-    def _width(self) -> int:
+    @cached_property
+    def _widths(self) -> list[int]:
+        """The n of each instruction across the block. All but the last are powers of two.
+
+        So each starts at a panel of a transposed B. NVIDIA's assembler can spill all but the sums
+        of one instruction.
+        """
         assert self.op is not None
-        return max(n for n in self.op.widths if self.block[1] % n == 0)
+        most = 2 * most_sums(self.target, self.waves)
+        widths, left = [n for n in self.op.widths if n <= most], self.block[1]
+        found = []
+        while left:
+            cuts = (n for n in widths if n == left or (n < left and n.bit_count() == 1))
+            found.append(max(cuts))
+            left -= found[-1]
+        return found
+
+    def _sums(self, tile: DistributedTensor) -> list[Pack]:
+        """Those of each instruction."""
+        sizes = [n // 2 for n in self._widths]
+        ends = accumulate(sizes * (len(tile.registers) // sum(sizes)), initial=0)
+        return [tile.registers.pack(range(*run)) for run in pairwise(ends)]
 
     def _over_block(self, one: Distribution, columns: int) -> Distribution:
         rows, width = self.waves * ROWS, one.lengths[1]
@@ -168,23 +196,25 @@ class BlockGemm:
         return PendingSums(tile, Scalar(ticket, int32))
 
     def _issue(self, op: BlockOp, a: Any, b: TileWindow, c: Any, is_pending: bool) -> list[Pack]:
-        n, steps = self._width, self.block[2] // op.k
-        columns: Sequence[Any] = pieces_of(b, "b", op, n)
+        widths, steps = self._widths, self.block[2] // op.k
+        columns: Sequence[Any] = pieces_of(b, "b", op, widths)
         rows: Sequence[Any]
         if isinstance(a, DistributedTensor):
             packs = [(_held(pack), None) for pack in a.registers.packs(op.a.elements)]
             rows = [packs[first : first + steps] for first in range(0, len(packs), steps)]
         else:
-            rows = pieces_of(a, "a", op, WAVES * ROWS, self.waves // WAVES)
+            heights = [WAVES * ROWS] * (self.block[0] // (self.waves * ROWS))
+            rows = pieces_of(a, "a", op, heights, self.waves // WAVES)
         sums: list[Any] = [None] * (len(rows) * len(columns))
         if c is not None:
-            sums = [pack if is_pending else _held(pack) for pack in c.registers.packs(n // 2)]
+            sums = [pack if is_pending else _held(pack) for pack in self._sums(c)]
         call(block_products.begin)
         for k, at in product(range(steps), range(len(sums))):
             row, column = divmod(at, len(columns))
             (x, x_place), (y, y_place) = rows[row][k], columns[column][k]
             earlier = [] if sums[at] is None else [sums[at]]
-            sums[at] = call(op.start(n, x_place, y_place, adds=bool(earlier)), x, y, *earlier)
+            start = op.start(widths[column], x_place, y_place, adds=bool(earlier))
+            sums[at] = call(start, x, y, *earlier)
         call(block_products.commit)
         return sums
 
@@ -197,7 +227,7 @@ class BlockGemm:
             return tile
         with current_trace().site():
             mark(Finish(sums._ticket.ir))
-            packs = [_held(pack) for pack in tile.registers.packs(self._width // 2)]
+            packs = [_held(pack) for pack in self._sums(tile)]
         return replace(tile, registers=Registers.of(packs))
 
     def wait(self, pending: int = 0) -> None:
@@ -220,9 +250,10 @@ class BlockGemm:
         return DistributedTensor(wanted, spread(tile, wanted, dtype))
 
     def _in_lds(self, operand: Any, name: str) -> TileWindow:
-        window, dtype = as_window(operand), getattr(self, f"{name}_dtype")
-        lengths = self.block[name == "b"], self.block[2]
-        if (window.view.space, window.lengths, window.dtype) != (Space.LDS, lengths, dtype):
+        window = as_window(operand) if isinstance(operand, TensorView | TileWindow) else None
+        lengths, dtype = (self.block[name == "b"], self.block[2]), getattr(self, f"{name}_dtype")
+        wanted = Space.LDS, lengths, dtype
+        if window is None or (window.view.space, window.lengths, window.dtype) != wanted:
             raise TileError(
                 f"the operand {name} must be {lengths} of {dtype} in LDS, but it is "
                 f"{describe(operand)}; A is (m, k) and B is (n, k)"
@@ -244,6 +275,12 @@ def block_op_for(
         if [op.b_dtype, op.c_dtype] == others and divides:
             return op
     return None
+
+
+def most_sums(target: Target, waves: int) -> int:
+    """For how many a lane has the registers, in a block of so many waves."""
+    granules = target.unit.vgprs // -(-waves // SIMDS) // target.unit.vgpr_granule
+    return min(granules * target.unit.vgpr_granule, _MOST_REGISTERS) - _OTHER_REGISTERS
 
 
 def _held(pack: Pack) -> Pack:

@@ -78,6 +78,8 @@ def async_load_tile(
 
 def async_load_bytes(source: TileWindow, distribution: Distribution) -> int:
     """What each lane of a copy from this window could move, wherever it lies; or 0."""
+    if source.view.space is not Space.GLOBAL:
+        return 0
     reader = Planner(source, distribution)
     widest = reader.widest(allow_ragged=False).width * source.dtype.itemsize
     for row in lds_copies.lds_copies(current_trace().target):

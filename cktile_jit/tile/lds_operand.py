@@ -70,15 +70,16 @@ def panelled_layout(lengths: Sequence[int], dtype: DType, *, by_address: bool) -
 
 
 def pieces_of(
-    window: TileWindow, name: str, op: BlockOp, rows: int, groups: int = 1
+    window: TileWindow, name: str, op: BlockOp, runs: Sequence[int], groups: int = 1
 ) -> list[list[Piece]]:
-    """For each run of rows and each step along k. Each of `groups` of waves has its own `rows`."""
+    """For each run of rows and each step along k. Each of `groups` of waves has its own runs."""
     planner, itemsize = Planner(window, None), window.dtype.itemsize
     with accessing(window.view, "read"):
         moving, places = _locate(planner, name)
-        places = places.reshape(-1, groups, rows, window.lengths[1])
-        apart = int(places[0, -1, 0, 0] - places[0, 0, 0, 0]) // max(groups - 1, 1)
-        if (places != places[:, :1] + apart * np.arange(groups)[:, None, None]).any():
+        cut = np.split(places, np.cumsum(runs[:-1], dtype=int) * groups)
+        shares = [run.reshape(groups, -1, window.lengths[1]) for run in cut]
+        apart = int(shares[0][-1, 0, 0] - shares[0][0, 0, 0]) // max(groups - 1, 1)
+        if any((run != run[0] + apart * np.arange(groups)[:, None, None]).any() for run in shares):
             raise _misfit(window, name, op)
         if groups > 1:
             moving += Index.of(wave_id()) // WAVES * apart
@@ -92,7 +93,7 @@ def pieces_of(
             raise _misfit(window, name, op)
 
         starts = range(0, window.lengths[1], op.k)
-        return [[piece(run[0, :, k : k + op.k]) for k in starts] for run in places]
+        return [[piece(run[0, :, k : k + op.k]) for k in starts] for run in shares]
 
 
 def _locate(planner: Planner, name: str) -> tuple[Index, NDArray[Any]]:
@@ -106,10 +107,15 @@ def _locate(planner: Planner, name: str) -> tuple[Index, NDArray[Any]]:
             f"the operand {name} may leave its view of LDS, which the instruction cannot check; "
             "pick a buffer as `lds[i % count]`, and cut it with static slices"
         )
-    if (offset - moving).has_values or moving.uniform is not Uniform.IN_BLOCK:
+    if (offset - moving).has_values:
         raise TileError(
-            f"the operand {name} must be the same for the whole block, and start at a static place "
-            "in its buffer; cut it with static slices"
+            f"the operand {name} must start at a static place in its buffer; cut it with static "
+            "slices"
+        )
+    if moving.uniform is not Uniform.IN_BLOCK:
+        raise TileError(
+            f"the operand {name} must be the same for the whole block, but its place, or a loop "
+            "that it comes from, depends on a value that may differ between threads"
         )
     positions = np.indices(window.lengths, np.int32, sparse=True)
     return moving, np.broadcast_to((offset - moving).at(positions), window.lengths)
@@ -134,7 +140,7 @@ def _match(tile: NDArray[Any], op: BlockOp, line: int) -> tuple[int, InLds] | No
 
 
 def _misfit(window: TileWindow, name: str, op: BlockOp) -> TileError:
-    lies = "" if op.can_transpose else f", and {window.dtype} must lie along k"
+    lies = "" if op.can_lie_across(window.lengths[0]) else ", and keep it as (rows, k)"
     return TileError(
         f"{op!r} cannot read the operand {name} as it lies in LDS; allocate it with "
         f"`make_lds_view(gemm.layout(lengths, dtype), dtype, align=gemm.alignment)`{lies}"

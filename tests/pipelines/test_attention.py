@@ -185,3 +185,24 @@ def test_errors(name, schedule, message):
     q, k, v = inputs(8)
     with pytest.raises(ck.TileError, match=message):
         attend.compile(q, k, v, q.astype(np.float32), target=name, schedule=schedule)
+
+
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+def test_queries_from_lds_and_steps_of_any_origin(target):
+    @ck.tile_kernel
+    def attend(x, steps, out):
+        pipeline = ck.pipelines.AttentionPipeline(x.dtype, (128, 128))
+        rows = ck.make_tile_window(ck.make_naive_tensor_view(x), pipeline.k, (0, 0))
+        q = ck.make_lds_view(pipeline.q, x.dtype)
+        ck.store_tile(q, ck.full(ck.coalesced_distribution(pipeline.q, x.dtype, 8), 0, x.dtype))
+        ck.block_sync_lds()
+        count = ck.load_scalar(steps, ck.thread_id() % 2)
+        whole = ck.make_tile_window(q, pipeline.q, (0, 0))
+        sums, softmax = pipeline(whole, lambda _: (rows, rows), count, 1.0)
+        result = ck.make_tile_window(ck.make_naive_tensor_view(out), sums.lengths, (0, 0))
+        ck.store_tile(result, softmax.normalise(sums))
+
+    x = np.random.default_rng(0).integers(-3, 4, (128, 128)).astype(np.float16)
+    out = np.empty((1, 128), np.float32)
+    attend[1](x, np.array([2, 2]), out)
+    np.testing.assert_allclose(out[0], x.astype(float).mean(0), atol=1e-5)

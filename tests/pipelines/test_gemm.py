@@ -87,6 +87,37 @@ def test_any_run_of_steps(target, known_sign):
         run(a, b, first, steps, schedule="ping_pong", known_sign=known_sign)
 
 
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+@pytest.mark.parametrize("n", [24, 272])
+def test_an_asynchronous_product_takes_any_width_of_a_b_along_n(target, n):
+    a, b = framed(whole(56, 40)), framed(whole(40, n)).T
+    run(a, b, 0, 2, schedule="asynchronous", block=(64, n, 32))
+
+
+def test_no_default_is_asynchronous_if_its_sums_would_spill():
+    pipeline = ck.GemmPipeline(ck.float16, ck.float16, (192, 256, 64), target="sm_90")
+    assert (pipeline.waves, pipeline.schedule) == (8, "lockstep")
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx950"], indirect=True)
+def test_defaults_take_the_lds_that_is_left_and_steps_of_any_origin(target):
+    @ck.tile_kernel
+    def chained(a, steps, c):
+        """The first product is in either arm of a branch, and the second reads it from LDS."""
+        pipeline = ck.GemmPipeline(a.dtype, a.dtype, (64, 128, 64))
+        kept = ck.make_lds_view((3, 64, 128), a.dtype)[0]
+        left, right = (ck.make_tile_window(view(a), (n, 64), (0, 0)) for n in (64, 128))
+        count = ck.load_scalar(steps, ck.thread_id() % 2)
+        sums = pipeline(left, right, count) if ck.block_id() == 0 else pipeline(left, right, 0)
+        ck.store_tile(kept, sums.astype(a.dtype))
+        ck.block_sync_lds()
+        store(c, pipeline(ck.make_tile_window(kept, (64, 64), (0, 0)), right, count))
+
+    a, c = whole(128, 128), np.empty((64, 128), np.float32)
+    chained[1](a, np.array([2, 2]), c)
+    np.testing.assert_array_equal(c, exact(exact(a[:64], a), a))
+
+
 @ck.tile_kernel
 def gathered_from_a_batch(a, rows, b, c, *, schedule):
     pipeline = ck.GemmPipeline(a.dtype, b.dtype, BLOCK, waves=2, schedule=schedule)

@@ -96,6 +96,61 @@ def test_writes_are_shown_to_the_product_before_the_barrier():
     assert " ".join(order).endswith("cp.async.wait fence.proxy bar.sync wgmma.fence wgmma.commit")
 
 
+def test_so_are_the_copies_that_a_release_waits_for():
+    @ck.tile_kernel
+    def released(a, b, c):
+        gemm = ck.BlockGemm(a.dtype, b.dtype, c.dtype, (M, N, K))
+        operands = buffers(gemm, a, M), buffers(gemm, b, N)
+        spare, fill_spare = buffers(gemm, b, N)
+        for _, fill in operands:
+            fill(0)
+        fill_spare(0)
+        ck.release_lds(spare)
+        ck.store_tile(whole(c, (M, N)), gemm.finish(gemm.start(*(x[0] for x, _ in operands))))
+
+    ptx = released.compile(*arrays(), target="sm_90").asm
+    order = re.findall(r"cp.async.wait|fence.proxy|bar.sync|wgmma.fence", ptx)
+    assert order == ["cp.async.wait", "fence.proxy", "bar.sync", "wgmma.fence"]
+
+
+@pytest.mark.parametrize(
+    "apart, message",
+    [
+        ("waves", r"(?s)not every wave starts: .* waves 0 and 2 .*gemm.start"),
+        ("lanes", r"(?s)a wait for products with inactive lanes.*gemm.finish"),
+    ],
+)
+def test_calls_by_only_some_threads_are_found(apart, message):
+    @ck.tile_kernel
+    def some(a, b, c):
+        gemm = ck.BlockGemm(a.dtype, b.dtype, c.dtype, (M, N, K))
+        (left, fill_a), (right, fill_b) = buffers(gemm, a, M), buffers(gemm, b, N)
+        fill_a(0)
+        fill_b(0)
+        ck.async_load_wait()
+        ck.block_sync_lds()
+        sums = gemm.start(left[0], right[0])
+        if apart == "waves" and ck.wave_id() < 2:
+            sums = gemm.start(left[0], right[0], sums)
+        if apart == "lanes" and ck.lane_id() < 2:
+            sums = gemm.finish(sums)
+        ck.store_tile(whole(c, (M, N)), gemm.finish(sums))
+
+    with ck.simulate("sm_90"), pytest.raises(ck.TileError, match=message):
+        some[1](*arrays())
+
+
+def test_no_instruction_has_more_sums_than_a_lane_has_registers():
+    @ck.tile_kernel
+    def crowded(c):
+        gemm = ck.BlockGemm("f2", "f2", "f4", (256, 256, 16), waves=16)
+        lds = ck.make_lds_view(gemm.layout((256, 16), "f2"), "f2", align=gemm.alignment)
+        ck.store_tile(whole(c, (256, 256)), gemm.finish(gemm.start(lds, lds)))
+
+    ptx = crowded.compile(np.empty((256, 256), np.float32), target="sm_90").asm
+    assert re.findall(r"\.m64n(\d+)k16", ptx) == ["128", "128"]
+
+
 @pytest.mark.parametrize("swaps, waits", [(False, ["1", "0"]), (True, ["0"])])
 def test_a_wait_leaves_the_products_that_every_path_has_started_since(swaps, waits):
     @ck.tile_kernel
@@ -119,6 +174,8 @@ def test_a_wait_leaves_the_products_that_every_path_has_started_since(swaps, wai
         (lambda gemm, a, b: gemm.start(b, b), r"operand a must be \(64, 32\) of float16 in LDS"),
         (lambda gemm, a, b: gemm.start(a, b, ck.full(gemm.a, 0, "f2")), "float32 in `gemm.c`"),
         (lambda gemm, a, b: ck.exp(gemm.start(a, b)), "PendingSums|BlockGemm.finish"),
+        (lambda gemm, a, b: gemm.start(a, b) * 2, r"`gemm.finish\(sums\)` gives their tile"),
+        (lambda gemm, a, b: gemm.start(a, ck.full(gemm.a, 0, "f2")), "operand b must be .* in LDS"),
     ],
 )
 def test_errors(use, message):

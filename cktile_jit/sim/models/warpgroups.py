@@ -15,7 +15,7 @@ from cktile_jit.sim.models.matrix import nvidia_indices
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import lds_operands, product
-from cktile_jit.sim.routines.control import require_all_lanes
+from cktile_jit.sim.routines.control import require_all_lanes, require_whole_warpgroup
 from cktile_jit.sim.routines.lds_operands import Operand
 from cktile_jit.sim.routines.product import Fragment, Shape
 
@@ -51,7 +51,7 @@ def wgmma(program: Program, call: Call, *fields: str) -> list[Register]:
     adds, *flags = (flag == "1" for flag in fields[7].split(", "))
     # After the signs, the flags say which of the operands in LDS are transposed.
     *_, a_flipped, b_flipped = False, False, *flags[2:]
-    require_all_lanes(program, "wgmma", whole_wave=True)
+    require_whole_warpgroup(program, "wgmma")
     b = Operand(b_word.register, b_type, b_flipped, 0, n)
     lds_operands.take_into_use(program, b)
     if len(a_words) == 1:
@@ -87,6 +87,7 @@ def commit(program: Program, call: Call) -> None:
 
 @model(r"wgmma\.wait_group\.sync\.aligned (\d+);")
 def wait(program: Program, call: Call, pending: str) -> None:
+    require_all_lanes(program, "a wait for products", whole_wave=True)
     lds_operands.wait(program, int(pending))
 
 

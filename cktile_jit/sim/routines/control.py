@@ -43,6 +43,8 @@ TURN = 1 << 15
 LDS_POISON = 0xFF
 #: After this many polls of global memory in vain, a machine lets another have its thread.
 _PATIENT_POLLS = 32
+#: The neighbouring waves that start a `wgmma` together.
+_WARPGROUP = 4
 
 
 def run_machine(address: Value, budget: Value) -> int:
@@ -111,6 +113,13 @@ def _check_meeting(machine: Machine) -> None:
                 wave.status != first.status, Fault.WAVES_MISS_BARRIER, Fault.BARRIERS_DIFFER
             )
             leave(Status.FAULTED)
+        head = machine.wave(index - index % _WARPGROUP)
+        with when(wave.products != head.products):
+            event = select(wave.last_product != 0, wave.last_product, head.last_product) - 1
+            wave.record(machine.report, Fault.PRODUCTS_DIFFER, event, event.like(0), 0, head.index)
+            leave(Status.FAULTED)
+    for index in span(0, machine.wave_count):
+        machine.wave(index).last_product = 0
 
 
 def _start_block(machine: Machine) -> None:
@@ -203,6 +212,17 @@ def require_all_lanes(program: Program, name: str, whole_wave: bool) -> None:
     if program.checks:
         lanes = (1 << len(program.lanes)) - 1 if whole_wave else 0
         program.run(_all_lanes, program.event(Kind.OTHER, name), lanes)
+
+
+def _with_neighbours(wave: Wave, event: Value) -> None:
+    wave.products, wave.last_product = (wave.products + event + 1) * 0x9E3779B1, event + 1
+
+
+def require_whole_warpgroup(program: Program, name: str) -> None:
+    """Between two barriers, a group's waves must run the very same of these instructions."""
+    require_all_lanes(program, name, whole_wave=True)
+    if program.checks:
+        program.run(_with_neighbours, program.event(Kind.OTHER, name))
 
 
 def _named_lanes(wave: Wave, event: Value, masks: Row) -> None:
