@@ -19,7 +19,7 @@ from cktile_jit.cli.status import FAILED
 
 def run_in_child(options: Namespace) -> int:
     flags = [f"--no-{name}" for name in ("checks", "report", "profile") if not vars(options)[name]]
-    flags += [f"--{name}" for name in ("asm", "quiet") if vars(options)[name]]
+    flags += [f"--{name}" for name in ("asm", "quiet", "timeline") if vars(options)[name]]
     flags += ["--dry-run"] * options.dry_run
     flags += [f"--target={options.target}"] if options.target else []
     # With `-m`, the working folder's files would hide the modules that this process imports.

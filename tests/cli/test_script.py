@@ -161,6 +161,11 @@ def test_json_stays_whole_when_the_script_prints_and_fails(script):
     assert "--late" in error
 
 
+def test_json_of_a_dry_run_has_the_timing_that_was_asked_for(script):
+    document, _ = run_as_json("--dry-run", "--timeline", script(KERNEL + "launch()"))
+    assert document["kernels"][0]["launch_timing"]["blocks"] == 1
+
+
 def test_json_stays_whole_when_the_process_dies(script):
     document, _ = run_as_json(script("import os; os._exit(9)"))
     assert (document["status"], document["kernels"]) == (9, [])

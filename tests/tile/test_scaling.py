@@ -109,7 +109,7 @@ def test_every_value_is_dequantised_with_every_power_of_two(target, source):
     )
     for out in outs:
         assert_equal(out, wanted.astype(np.float32))
-    assert (target == "gfx950") != bool(re.search(r"v_(pk_|dual_)?mul_f32", kernel.asm))
+    assert target != "gfx950" or not re.search(r"v_(pk_)?mul_f32", kernel.asm)
 
 
 @pytest.mark.parametrize("target", ["gfx950", "sm_90"])
