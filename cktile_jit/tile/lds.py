@@ -103,8 +103,7 @@ def release_lds(*views: TensorView) -> None:
     """Wait for these views' copies and at a barrier, and then free their memory.
 
     Later views, reductions and conversions may reuse it, unless some path reaches them with the
-    view still in use. A loop cannot release a view that was made outside it. In a loop, release
-    such later views too, since the next iteration takes their memory back.
+    view still in use. A loop cannot release a view that was made outside it.
     """
     for view in views:
         if as_view(view).space is not Space.LDS:
@@ -149,9 +148,7 @@ def _loops_round(allocation: int) -> list[Region]:
 
 def _is_free(allocation: int) -> bool:
     trace = current_trace()
-    # A loop that is still open may come back to it, with no barrier after the newer view.
-    may_recur = any(loop in trace.regions for loop in _loops_round(allocation))
-    if allocation in trace.findings.always_released and not may_recur:
+    if allocation in trace.findings.always_released:
         return True
     released_in = trace.findings.released.get(allocation)
     return released_in is not None and trace.paths.has_passed(released_in)
@@ -184,6 +181,8 @@ def _allocate(
             f"too much LDS: {nbytes} bytes more make {offset + nbytes}, and a block of "
             f"{trace.target} has {limit}; use smaller tiles or fewer buffers, or `release_lds`"
         )
+    if innermost_loop() and not scratch:
+        _take_back(len(findings.allocations))
     findings.made_in[len(findings.allocations)] = _place()
     findings.allocations.append(
         LdsAllocation(offset, nbytes, dtype, descriptor, user_locations(), scratch)
@@ -191,3 +190,31 @@ def _allocate(
     return TensorView(
         dtype, descriptor, Space.LDS, offset, Alternatives([len(findings.allocations) - 1])
     )
+
+
+def _take_back(number: int) -> None:
+    """In a loop, release the later views that still hold this one's memory from the last pass.
+
+    They are not known yet, so the barrier is emitted now, and removed if there are none.
+    """
+    trace = current_trace()
+    block = trace.builder.block
+    start = len(block.instructions)
+    mark(Release(frozenset()))
+    block_sync_lds()
+    release, *_ = emitted = block.instructions[start:]
+
+    def settle() -> None:
+        findings, loop = trace.findings, _loops_round(number)[0]
+        own = findings.allocations[number]
+        holders = frozenset(
+            other
+            for other, lds in enumerate(findings.allocations[number + 1 :], number + 1)
+            if not lds.scratch and other not in findings.always_released
+            if loop in _loops_round(other) and lds.offset < _end(own) and own.offset < _end(lds)
+        )
+        release.effect = Release(holders)
+        for instruction in () if holders else emitted:
+            block.instructions.remove(instruction)
+
+    trace.findings.last_checks.append(settle)

@@ -238,7 +238,7 @@ def test_memory_released_on_one_path_is_not_reused_on_another(any_wave, releases
 
 
 @pytest.mark.parametrize(
-    "case, views", [("branch", 1), ("loop", 1), ("left early", 2), ("by waves", 2), ("open", 2)]
+    "case, views", [("branch", 1), ("loop", 1), ("left early", 2), ("by waves", 2), ("open", 1)]
 )
 def test_memory_is_free_after_a_branch_or_loop_that_made_and_released_it(case, views):
     @ck.tile_function
@@ -261,6 +261,31 @@ def test_memory_is_free_after_a_branch_or_loop_that_made_and_released_it(case, v
     with ck.dry_run("gfx942") as run:
         kernel[1, 128](2)
     assert run.launches[0].kernel.lds_bytes == views * data().nbytes
+
+
+@pytest.mark.parametrize("releases", [False, True])
+def test_a_loop_takes_back_the_memory_that_a_later_view_reused(any_wave, releases):
+    @ck.tile_kernel
+    def kernel(x, y, n):
+        tile = load(x, rows(TILE))
+        for _ in range(n):
+            first = ck.make_lds_view(TILE, x.dtype)
+            ck.store_tile(first, tile)
+            ck.block_sync_lds()
+            tile = ck.load_tile(first, columns())
+            ck.release_lds(first)
+            second = ck.make_lds_view(TILE, x.dtype)
+            ck.store_tile(second, tile + 1)
+            ck.block_sync_lds()
+            tile = ck.load_tile(second, rows(TILE)) + 0 * ck.load_scalar(second, (31, 63))
+            if releases:
+                ck.release_lds(second)
+        store(y, tile)
+
+    x, y = data(), data()
+    kernel[1](x, y, 2)
+    assert np.array_equal(y, x + 2)
+    assert kernel.compile(x, y, 2, target="sm_90").asm.count("bar.sync") == 4
 
 
 def test_a_loop_releases_only_its_own_views(one_target):
