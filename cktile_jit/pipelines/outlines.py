@@ -26,6 +26,8 @@ def gemm_outline(pipeline: GemmPipeline, unpacked: int = 0) -> Outline:
     In each step, so many quantised elements are `unpacked` on their way to LDS.
     """
     (m, n, k), target, product = pipeline.block, pipeline.target, pipeline.product
+    if isinstance(product, ck.BlockGemm):
+        product = product.mma
     widened = instructions_for(target, pipeline.a_dtype, pipeline.b_dtype).widened
     stage_bytes = (m + n) * k * (widened or pipeline.a_dtype).itemsize
     threads = pipeline.waves * target.wave_size
@@ -49,6 +51,7 @@ def attention_outline(pipeline: AttentionPipeline) -> Outline:
     """The `timing.Outline` of a kernel that runs this `AttentionPipeline`. A pass is a step."""
     tile, target, width = pipeline.tile, pipeline.target, sum(pipeline.heads)
     threads = tile.waves * target.wave_size
+    product = pipeline.qk.mma if isinstance(pipeline.qk, ck.BlockGemm) else pipeline.qk
     rows, machine = tile.waves * tile.queries, machine_of(target)
     step_bytes, scores = tile.keys * width * pipeline.dtype.itemsize, rows * tile.keys
     each_score = machine.vector("v_exp_f32").cycles + _SOFTMAX_INSTRUCTIONS * machine.slot
@@ -58,7 +61,7 @@ def attention_outline(pipeline: AttentionPipeline) -> Outline:
         waves=tile.waves,
         vgprs=(rows * width + scores) // threads + _OTHER_VGPRS,
         results=rows * pipeline.heads[1],
-        arithmetic=overlapped(_product_cycles(pipeline.qk, scores * width, target), softmax),
+        arithmetic=overlapped(_product_cycles(product, scores * width, target), softmax),
         loaded=step_bytes,
         lds_bytes=2 * step_bytes,
         through_lds=step_bytes * (1 + tile.waves),

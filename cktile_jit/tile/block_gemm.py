@@ -100,10 +100,11 @@ class BlockGemm:
         vars(self).update(a_dtype=a, b_dtype=b, c_dtype=c, block=block, waves=waves, target=gpu)
         vars(self).update(op=block_op_for(gpu, dtypes, block, waves))
         if self.op is None:
-            self._mma  # noqa: B018 - It refuses what no instruction fits.
+            self.mma  # noqa: B018 - It refuses what no instruction fits.
 
     @cached_property
-    def _mma(self) -> WaveWiseMma:
+    def mma(self) -> WaveWiseMma:
+        """What multiplies where `.op` is None."""
         (m, n, k), dtypes = self.block, (self.a_dtype, self.b_dtype, self.c_dtype)
         options: dict[str, Any] = {"waves": (self.waves, 1), "target": self.target}
         return WaveWiseMma(*dtypes, (m // self.waves, n, k), **options)
@@ -111,12 +112,12 @@ class BlockGemm:
     @cached_property
     def a(self) -> Distribution:
         """The distribution of an A in registers: (m, k)."""
-        return self._over_block(self.op.a, self.block[2]) if self.op else self._mma.a
+        return self._over_block(self.op.a, self.block[2]) if self.op else self.mma.a
 
     @cached_property
     def c(self) -> Distribution:
         """The distribution of the sums: (m, n)."""
-        return self._over_block(self.op.c(self.block[1]), self.block[1]) if self.op else self._mma.c
+        return self._over_block(self.op.c(self.block[1]), self.block[1]) if self.op else self.mma.c
 
     @property
     def c_pack(self) -> int:
@@ -186,7 +187,7 @@ class BlockGemm:
         if self.op is None:
             a = a if isinstance(a, DistributedTensor) else _loaded(a, self.a)
             c = full(self.c, 0, self.c_dtype) if c is None else c
-            return PendingSums(self._mma(a, _loaded(b, self._mma.b), c), constant(0, int32))
+            return PendingSums(self.mma(a, _loaded(b, self.mma.b), c), constant(0, int32))
         trace.tally["products"] += 1
         with trace.site():
             sums = self._issue(self.op, a, b, c, is_pending)
@@ -261,7 +262,7 @@ class BlockGemm:
         return window
 
     def __repr__(self) -> str:
-        shape, op = "x".join(map(str, self.block)), self.op or self._mma.op.name
+        shape, op = "x".join(map(str, self.block)), self.op or self.mma.op.name
         return f"BlockGemm({shape} by {op}, waves={self.waves}, on {self.target})"
 
 

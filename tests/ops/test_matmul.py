@@ -330,3 +330,8 @@ def test_errors(one_target, arguments, message):
     with pytest.raises(ck.TileError, match=message) as error:
         matmul(**{"a": SQUARE, "b": SQUARE, **arguments})
     assert error.value.where
+
+
+def test_the_asynchronous_schedule_finds_a_tile_on_every_target(target):
+    a = np.random.default_rng(0).integers(-3, 4, (40, 72)).astype(np.float16)
+    np.testing.assert_array_equal(ck.ops.matmul(a, a.T, schedule="asynchronous"), a @ a.T)

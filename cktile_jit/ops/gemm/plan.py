@@ -59,6 +59,9 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
         tiles = for_target(TALL_TILES, target), *tiles
     itemsize = (widened or a.dtype).itemsize
     is_crowded = any(x.is_large or x.is_unpacked or x.has_many_scales for x in (a, b))
+    # Asynchronous products do not mix int8 with uint8, and the others hold operands in registers.
+    is_mixed = {a.dtype, b.dtype} == {ck.int8, ck.uint8}
+    is_crowded |= is_mixed and tiles[0].schedule == "asynchronous"
     # Narrow loads take a register and an address for each element, and sums of doubles take two.
     if not (a.is_wide and b.is_wide) or itemsize == 8:
         small = (tile for tile in tiles if tile.m * tile.n <= 64 * 64)
@@ -96,7 +99,8 @@ def _suits(tile: GemmTile, asked: Config, target: ck.Target) -> bool:
     has_work = waves == tile.waves or tile.waves <= waves <= area // (16 * 16)
     is_small = waves < tile.waves and area <= 64 * 64 * waves
     has_quadrants = asked.schedule in (None, "lockstep") or area >= 64 * 64 * waves // 4
-    fits = (asked.stages or 1) * tile.stage_bytes <= target.lds_bytes
+    least = 2 if asked.schedule == "asynchronous" else 1
+    fits = (asked.stages or least) * tile.stage_bytes <= target.lds_bytes
     return (has_work or is_small) and has_quadrants and fits
 
 
