@@ -346,7 +346,9 @@ def test_hip_with_no_device_means_no_gpu(stand_in):
     assert find_driver() is None
 
 
-@pytest.mark.parametrize("action", ["add[1](x, x, x)", "add.compile(x, x, x, target='gfx942')"])
+@pytest.mark.parametrize(
+    "action", ["add[1](x, x, x)", "add.compile(x, x, x, target='gfx942').code_object"]
+)
 def test_a_broken_rocm_is_reported_and_not_simulated(tmp_path, action):
     script = f"from tests.support.kernels import add, random; x = random(4, 4); {action}"
     done = subprocess.run(
