@@ -9,6 +9,7 @@ import pytest
 import cktile_jit as ck
 from cktile_jit.runtime import job_plans
 from tests.support.kernels import random
+from tests.support.quantised import copy_even_small_operands, whole
 from tests.support.wheels import ON_CARD
 
 
@@ -131,6 +132,32 @@ def test_awkward_operands_are_packed_by_a_plan_too(on_torch, full_ways, launched
         product = ck.ops.matmul(on_torch.put(a), on_torch.put(b), block=(64, 64, 32))
         assert np.array_equal(on_torch.get(product), a @ b)
     assert [launch.name for launch in launched] == ["pack_kernel", "pack_kernel", "matmul_kernel"]
+    assert not full_ways
+
+
+@pytest.mark.numba_hip
+def test_a_batch_of_numba_arrays_in_column_order(stand_in):
+    from numba import hip
+
+    a, b = np.asfortranarray(random(2, 3, 8)), random(8, 4, seed=1)
+    product = ck.ops.matmul(hip.to_device(a), hip.to_device(b))
+    assert np.array_equal(product.copy_to_host(), a @ b)
+
+
+@pytest.mark.numba_hip
+def test_a_plan_unpacks_weights_and_splits_the_last_tiles(stand_in, full_ways, monkeypatch):
+    from numba import hip
+
+    copy_even_small_operands(monkeypatch)
+    choice = ck.pipelines.GemmTile(16, 64, 64, 4, 1), 2, 1
+    monkeypatch.setattr("cktile_jit.ops.gemm.plan._choose_tile", lambda *_: choice)
+    for n in (3, 5):
+        full_ways.clear()
+        a, b, scale = whole(8, 64 * n), whole(64 * n, 64 * n, dtype=np.int8), whole(2 * n, 64 * n)
+        x, *weights = map(hip.to_device, (a, b, scale))
+        product = ck.ops.matmul(x, ck.ops.Quantised(*weights, n), out_dtype=np.float32)
+        expected = a.astype(float) @ ((b - n) * scale.repeat(32, 0))
+        assert np.array_equal(product.copy_to_host(), expected)
     assert not full_ways
 
 

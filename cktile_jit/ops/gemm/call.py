@@ -87,17 +87,16 @@ def matmul(
 
 def _as_one_matrix(a: Any, b: Any, bias: Any, epilogue: Any, *, is_plain: bool) -> Any:
     """The rows of a batch, if they can be taken together. Apart, each would read all of `b`."""
-    if getattr(b, "ndim", 0) != 2 or getattr(bias, "ndim", 0) > 1 or not hasattr(a, "reshape"):
+    if getattr(b, "ndim", 0) != 2 or getattr(bias, "ndim", 0) > 1:
+        return None
+    if not hasattr(a, "swapaxes"):  # Numba's arrays lack it, and reshape by their order in memory.
         return None
     # A graph's plain product comes here again when it runs, and so need not be bound to its rows.
     if is_plain and (is_compiling() or a.shape[-2] >= _FEW_ROWS or a.shape[-1] != b.shape[0]):
         return None
     if callable(epilogue) and asks_for(epilogue, "index"):
         return None
-    try:
-        return a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-    except NotImplementedError:  # Numba's arrays refuse where they would have to copy.
-        return None
+    return a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
 
 
 @planned
