@@ -134,7 +134,7 @@ TALL_TILES = {
     **dict.fromkeys(("cdna2", "cdna3", "cdna4"), GemmTile(256, 128, 128, 8, 1, "ping_pong")),
     **dict.fromkeys(("rdna3", "rdna4"), GemmTile(256, 64, 64, 8, 1)),
     "ampere": GemmTile(256, 64, 64, 8, 2),
-    "hopper": GemmTile(256, 128, 128, 8, 4, "asynchronous"),
+    "hopper": GemmTile(256, 128, 128, 16, 4, "asynchronous"),
 }
 
 #: For types that no matrix instruction takes, on any target.

@@ -18,6 +18,7 @@ from cktile_jit.pipelines.callbacks import check_steps
 from cktile_jit.pipelines.products import instructions_for
 from cktile_jit.pipelines.scales import (
     HALVES,
+    WHOLE,
     Format,
     ScaleLoader,
     as_float32,
@@ -41,9 +42,8 @@ class ThinTile(NamedTuple):
     n: int
     k_bytes: int
     waves: int
-    #: What it leaves the registers for: the scales of such groups, and those that lie along k.
-    shortest_group: int = SHORTEST_GROUP
-    takes_along_k: bool = True
+    #: The shortest groups whose scales its registers hold, for weights along n and along k.
+    groups: tuple[int, int] = SHORTEST_GROUP, SHORTEST_GROUP
 
 
 _WIDE, _NARROW = ThinTile(16, 64, 64, 4), ThinTile(16, 32, 64, 8)
@@ -51,8 +51,8 @@ _CDNA = (_WIDE, _NARROW), (ThinTile(32, 64, 64, 4), ThinTile(32, 32, 64, 4))
 # Both halves of a wave hold all of each operand, which leaves no room for more rows.
 _RDNA3 = (ThinTile(16, 64, 32, 4), ThinTile(16, 32, 32, 8))
 _NVIDIA = (
-    (_WIDE._replace(takes_along_k=False), _NARROW),
-    (ThinTile(32, 64, 32, 4, shortest_group=128, takes_along_k=False), ThinTile(32, 32, 32, 8)),
+    (_WIDE._replace(groups=(SHORTEST_GROUP, 128)), _NARROW),
+    (ThinTile(32, 64, 32, 4, groups=(128, WHOLE)), ThinTile(32, 32, 32, 8)),
 )
 #: By family, for up to 16 rows and for more; widest first.
 THIN_TILES = {

@@ -76,9 +76,7 @@ def _choose_thin(
     """The widest tile that gives most units a block. If none does, K is split."""
     (batches, m, n, k), units = sizes, for_target(FAMILIES, target).compute_units
     tiles = [
-        tile
-        for tile in for_target(THIN_TILES, target)[m > 16]
-        if weights.group >= tile.shortest_group and (tile.takes_along_k or not along_k)
+        x for x in for_target(THIN_TILES, target)[m > 16] if weights.group >= x.groups[along_k]
     ]
     counts = [batches * -(-m // tile.m) * -(-n // tile.n) for tile in tiles]
     place = next((place for place, count in enumerate(counts) if 3 * count >= 2 * units), -1)
