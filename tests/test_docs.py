@@ -45,6 +45,8 @@ def examples():
 def test_code_runs(code, tmp_path, monkeypatch):
     script = tmp_path / "example.py"
     assert code.strip()
+    if re.search(r"(?m)^import torch$", code):
+        pytest.importorskip("torch")
     script.write_text(code, encoding="utf-8")
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")

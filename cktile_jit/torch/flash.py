@@ -12,6 +12,7 @@ from cktile_jit.ops.flash.rules import Rules
 from cktile_jit.torch import attention_checks as checks
 from cktile_jit.torch.attention import append, attend, without_gradient
 from cktile_jit.torch.attention_checks import FLOATS, INDICES
+from cktile_jit.torch.functional import autocast
 
 _BATCHED, _PACKED = "(batch, sequence, head, dim)", "(token, head, dim)"
 
@@ -117,7 +118,7 @@ def flash_attn_with_kvcache(
 
     The caches are (batch, capacity, head, dim); or with a `block_table` of each sequence's pages,
     (page, slot, head, dim), for pages of any size. `rotary_cos` and `rotary_sin` are (position,
-    pair), and turn `q` and `k`. There is no gradient.
+    pair), and turn `q` and `k`. Autocast gives them the caches' type. There is no gradient.
     """
     op = "flash_attn_with_kvcache"
     if (k is None) != (v is None) or (rotary_cos is None) != (rotary_sin is None):
@@ -126,8 +127,11 @@ def flash_attn_with_kvcache(
         raise TileError(f"in {op}, `rotary_cos` needs `k` and `v`, and those need `cache_seqlens`")
     if block_table is not None and cache_batch_idx is not None:
         raise TileError(f"{op} takes a `block_table` or a `cache_batch_idx`, but not both")
-    given = checks.operands(op, q, *([] if k is None else [k, v]))
-    given = checks.operands(op, k_cache, v_cache, *given, casts=False)
+    given = checks.operands(op, k_cache, v_cache, casts=False)
+    others = autocast(
+        *checks.operands(op, q, *([] if k is None else [k, v]), casts=False), dtype=k_cache.dtype
+    )
+    given = checks.operands(op, *given, *others, casts=False)
     k_cache, v_cache, q, *new = (_heads_first(op, x.detach(), _BATCHED) for x in given)
     batch, is_indexed = q.shape[0], block_table is not None or cache_batch_idx is not None
     entries = k_cache.shape[0] if is_indexed or batch < k_cache.shape[0] else batch

@@ -158,11 +158,11 @@ def _check_classes(
         )
 
 
-def autocast(*tensors: Any) -> tuple[Any, ...]:
-    """As the operands of a product."""
+def autocast(*tensors: Any, dtype: Any = None) -> tuple[Any, ...]:
+    """As the operands of a product, or to `dtype`."""
     if not _is_autocasting(tensors[0]):
         return tensors
-    dtype = torch.get_autocast_dtype(tensors[0].device.type)
+    dtype = dtype or torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(_autocast(x, dtype) for x in tensors)
 
 

@@ -131,6 +131,15 @@ def test_a_compiled_step_writes_the_cache(one_target):
         assert_attends(step(q, *caches, k, v, cache_seqlens=ints(*LENGTHS) + count), q, held)
 
 
+def test_autocast_follows_the_cache(one_target):
+    q, k, *caches = halves(*[(1, 1, 1, 32)] * 2, *[(1, 9, 1, 32)] * 2)
+    with torch.autocast("cpu", torch.bfloat16), torch.inference_mode():
+        out = ours.flash_attn_with_kvcache(
+            q.float(), *caches, k.float(), k.float(), cache_seqlens=0
+        )
+    assert torch.equal(out, k)
+
+
 def test_the_append_keeps_torchs_rules(one_target):
     tensors = halves(*[(2, 2, 1, 32)] * 3, *[(2, 2, 9, 32)] * 2)
     args = *tensors, ints(3, 0), None, *halves((9, 4), (9, 4)), True, True
