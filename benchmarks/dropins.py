@@ -60,6 +60,17 @@ def check(found: Sequence[Any], expected: Sequence[Any]) -> None:
         assert error < 2 * torch.finfo(got.dtype).eps, error
 
 
+def replayed(call: Callable[[], Any]) -> Callable[[], Any]:
+    """The same work from a captured graph, which a slow host cannot hold up."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    call()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
 def attention(shape: tuple[int, ...], causal: bool) -> Figure:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -87,7 +98,7 @@ def attention(shape: tuple[int, ...], causal: bool) -> Figure:
     return Figure(title, "TFLOP/s", rates, "higher", "run; float16; counting seven products")
 
 
-def decoding(page_size: int, **options: Any) -> Figure:
+def decoding(page_size: int) -> Figure:
     import torch
 
     import cktile_jit.torch as ours
@@ -103,7 +114,6 @@ def decoding(page_size: int, **options: Any) -> Figure:
         *caches,
         cache_seqlens=lengths,
         block_table=table,
-        **options,
     )
     last = (
         x.double().transpose(0, 1) for x in (q[-1], *(x[table[-1]].flatten(0, 1) for x in caches))
@@ -112,6 +122,7 @@ def decoding(page_size: int, **options: Any) -> Figure:
     check([call()[-1].transpose(0, 1)], [expected])
     calls = {
         "cktile_jit": call,
+        "cktile_jit, in a graph": replayed(call),
         "device copy": partial(torch.empty_like(caches[0]).copy_, caches[0]),
     }
     moved = 2 * caches[0].nbytes
@@ -141,10 +152,14 @@ def _timed(name: str, inputs: list[Any], grad: Any, apply: Callable[..., Any]) -
     modules = {"cktile_jit": ours, "torch, eager": torch.nn.functional}
     mine, peer = (partial(apply, getattr(module, name)) for module in modules.values())
     check(both_passes(mine, inputs, grad), both_passes(peer, [x.float() for x in inputs], grad))
-    calls = (partial(both_passes, function, inputs, grad) for function in (mine, peer))
-    times = [ck.do_bench(call, like=grad).seconds * 1e6 for call in calls]
+    calls = {
+        who: partial(both_passes, function, inputs, grad)
+        for who, function in zip(modules, (mine, peer), strict=True)
+    }
+    calls |= {f"{who}, in a graph": replayed(call) for who, call in calls.items()}
+    times = {who: ck.do_bench(call, like=grad).seconds * 1e6 for who, call in calls.items()}
     title = f"{name} forward and backward, {'x'.join(map(str, inputs[0].shape))}"
-    return Figure(title, "µs", dict(zip(modules, times, strict=True)), note="run; bfloat16")
+    return Figure(title, "µs", times, note="run; bfloat16")
 
 
 def memory(target: str) -> Figure:
