@@ -48,7 +48,7 @@ _Tiles = dict[int, tuple[BackwardTile, BackwardTile]]
 
 _CDNA: _Tiles = {
     64: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 32, registers=256)),
-    128: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 16, registers=256, reads_ahead=False)),
+    128: (_mfma(4, 32, 32, registers=256), _mfma(4, 32, 16, registers=256)),
     256: (_mfma(4, 16, 16), _mfma(8, 16, 16, registers=256, reads_ahead=False)),
 }
 _NVIDIA: _Tiles = {
@@ -72,7 +72,7 @@ TILES: dict[str, _Tiles] = {
     },
     "rdna4": {
         64: (_wmma(4, 16, 32), _wmma(4, 16, 32)),
-        128: (_wmma(8, 16, 32), _wmma(8, 16, 16, _HALF)),
+        128: (_wmma(8, 16, 32), _wmma(4, 16, 16, reads_ahead=False)),
         256: (_wmma(8, 16, 16, _MEMORY), _wmma(8, 16, 16, _MEMORY, apart=True)),
     },
     "ampere": _NVIDIA,
@@ -80,6 +80,15 @@ TILES: dict[str, _Tiles] = {
         128: (_hopper(4, 16, 64), _hopper(4, 16, 64)),
         256: (_hopper(4, 16, 32), _hopper(4, 16, 32, apart=True)),
     },
+}
+
+#: In place of the tiles that fill their registers, where a step has more to do.
+ROOMY_TILES = {
+    TILES["cdna2"][128][1]: _mfma(4, 16, 16, reads_ahead=False, lift=6),
+    TILES["cdna3"][128][1]: _mfma(4, 16, 16, reads_ahead=False),
+    TILES["cdna4"][128][1]: _cdna4(4, 16, 32, registers=256),
+    TILES["rdna3"][128][0]: _wmma(4, 16, 16, _LDS),
+    TILES["rdna4"][128][1]: _wmma(8, 16, 16, _HALF),
 }
 
 _CDNA_FLOAT32: _Tiles = {
@@ -97,11 +106,13 @@ FLOAT32_TILES: dict[str, _Tiles] = {
 
 
 def attention_backward_tiles(
-    target: str | ck.Target, dtype: Any, head: int
+    target: str | ck.Target, dtype: Any, head: int, *, roomy: bool = False
 ) -> tuple[BackwardTile, BackwardTile]:
-    """The tile for dQ, and that for dK and dV."""
+    """The tile for dQ, and that for dK and dV. `roomy` ones leave `weigh` more registers."""
     if as_int(head, "the head size", 0) > MAX_HEAD:
         raise ck.TileError(f"attention takes heads of up to {MAX_HEAD}, not {head}")
     tables = FLOAT32_TILES if as_dtype(dtype) == ck.float32 else TILES
     table = for_target(tables, ck.get_target(target))
-    return next(tiles for most, tiles in table.items() if head <= most)
+    for_q, for_kv = next(tiles for most, tiles in table.items() if head <= most)
+    others = ROOMY_TILES if roomy else {}
+    return others.get(for_q, for_q), others.get(for_kv, for_kv)

@@ -68,7 +68,7 @@ def test_the_default_tiles_keep_the_pipe_busy_and_spill_nothing(name):
     q = np.empty((1, 8, 4096, 128), np.float16)
     results = q, new((3, *q.shape[:3]))
     with ck.dry_run(name) as run:
-        passes.backward((q, q, q), results, (q, None), (q, q, q, None), Rules(right=0), new)
+        passes.backward((q, q, q), results, (q, None), (q, q, q, None), Rules(), new)
     for kernel in (each.kernel for each in run.launches[1:]):
         assert not kernel.spills and not kernel.hazards
         assert kernel.report().timing.matrix_use > 0.55

@@ -80,9 +80,9 @@ def _weighed(
 ) -> tuple[Any, Any]:
     """The gradient of the scaled scores, if the weights' `slopes` can be found; and the weights."""
     scores, derivative = scoring(scores, head, step)
-    slopes = find_slopes() if find_slopes else None
     shifted = scores - noted(TOP) if scoring.options.scaled else scores
     weights = kept = ck.fast_exp2(ck.fma(singly(shifted), scoring.rate, noted(OFFSET)))
+    slopes = find_slopes() if find_slopes else None
     if is_given(scoring.rules.seed):
         is_kept = scoring.is_kept(noted(CODE).view(ck.uint32), step)
         kept = ck.where(is_kept, weights, 0)

@@ -22,7 +22,6 @@ from cktile_jit.pipelines import (
     HEAD_STEP,
     NOTES,
     AttentionTile,
-    BackwardTile,
     attention_backward_tiles,
     attention_tiles,
 )
@@ -30,8 +29,10 @@ from cktile_jit.runtime import target_for
 
 New: TypeAlias = Callable[[tuple[int, ...]], Any]
 
-#: For a few queries. More would not all fit at once, and the last would leave the card idle.
-_BLOCKS_PER_UNIT = 2
+#: By their waves, how many blocks of a few queries a unit holds at once. If there were more, the
+#: last would leave the card idle.
+_BLOCKS_PER_UNIT = {1: 6, 2: 6}
+_LARGE_BLOCKS_PER_UNIT = 2
 
 
 def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new: New) -> None:
@@ -52,7 +53,8 @@ def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new
         parts = min(rules.splits, MAX_PARTS)
     elif rules.query_bounds is None and is_few:
         seen = min(keys, rules.left + queries) if rules.left >= 0 else keys
-        parts = parts_for(target, -(-grid // _BLOCKS_PER_UNIT), seen, tile.keys)
+        per_unit = _BLOCKS_PER_UNIT.get(tile.waves, _LARGE_BLOCKS_PER_UNIT)
+        parts = parts_for(target, -(-grid // per_unit), seen, tile.keys)
 
     statistics = 0.0 if statistics is None else statistics
     results = out, statistics
@@ -89,8 +91,8 @@ def backward(
         return
     target, dtype, (terms, options) = target_for(q), _dtype(q.dtype), rules.for_kernels(q, k, v)
     given = Rules(*terms)
-    is_costly = rules.seed is not None or options.has_cap or bool(options.program)
-    for_q, for_kv = _backward_tiles(target, dtype, max(options.heads), is_costly)
+    is_bare = rules.is_banded and not options.has_left and rules.key_bounds is None
+    for_q, for_kv = _backward_tiles(target, dtype, max(options.heads), roomy=not is_bare)
     # Where the matrix instruction flushes subnormals, the weights are lifted clear of them.
     lift = for_kv.lift if dtype == ck.float16 else 0
 
@@ -135,6 +137,9 @@ def _forward_tile(
 ) -> AttentionTile:
     """The fastest tiles have registers to spare for no option but a window."""
     tile = next(tile for tile in attention_tiles(target, dtype, head) if rows <= tile.max_seq)
+    if "cp_async" in target.features and tile.direct and head <= 128 and rows < FEW_QUERIES:
+        # These copies hold no registers, so a wave with no rows would only keep other blocks out.
+        return tile._replace(waves=max(rows // tile.queries, 1))
     if overlaps or tile.schedule == "lockstep":
         return tile
     if tile.schedule == "asynchronous":
@@ -142,12 +147,4 @@ def _forward_tile(
     return tile._replace(schedule="lockstep", waves=tile.waves // 2)
 
 
-@lru_cache(maxsize=256)
-def _backward_tiles(
-    target: ck.Target, dtype: DType, head: int, is_costly: bool
-) -> tuple[BackwardTile, BackwardTile]:
-    """For dQ, and for dK and dV. Costly options need registers of their own."""
-    for_q, for_kv = attention_backward_tiles(target, dtype, head)
-    if is_costly and head > 64:
-        for_kv = for_kv._replace(rows=min(for_kv.rows, 16))
-    return for_q, for_kv
+_backward_tiles = lru_cache(maxsize=256)(attention_backward_tiles)
