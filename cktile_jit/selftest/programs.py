@@ -17,6 +17,9 @@ from numpy.typing import NDArray
 
 import cktile_jit as ck
 from cktile_jit import ops
+from cktile_jit.ops.flash import passes
+from cktile_jit.ops.flash.rules import Rules
+from cktile_jit.ops.flash.statistics import STATISTICS
 from cktile_jit.selftest.check import Check
 from cktile_jit.selftest.inputs import Inputs
 
@@ -39,6 +42,8 @@ def kernel_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
         heads = [make.reals(dtype, 1, 2, 100, 64) for _ in "qkv"]
         yield check(ops.matmul, [x, make.reals(dtype, 104, 72)], 130, 72)
         yield check(ops.attention, heads, 1, 2, 100, 64)
+        wide = [make.reals(dtype, 1, 2, 100, 128) for _ in range(4)]
+        yield check(attention_backward, wide, 3, 1, 2, 100, 128)
         yield check(ops.softmax, [x], 130, 104)
         yield check(ops.rmsnorm, [x, weight], 130, 104)
         yield check(ops.layernorm, [x, weight, weight], 130, 104)
@@ -47,6 +52,13 @@ def kernel_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
         yield check(narrow_weights, [make.reals(dtype, 9, 256), words, scales], 9, 72)
         grouped = [x, make.reals(dtype, 3, 104, 72), np.array([70, 70, 130], np.int32)]
         yield check(ops.grouped_matmul, grouped, 130, 72)
+
+
+def attention_backward(q: Any, k: Any, v: Any, grad: Any, out: Any) -> None:
+    new, rules = partial(np.zeros, dtype=np.float32), Rules(right=0)
+    results = np.zeros_like(q), new((STATISTICS, *q.shape[:3]))
+    passes.forward(q, k, v, *results, rules, new)
+    passes.backward((q, k, v), results, (grad, None), (*out, None), rules, new)
 
 
 def narrow_weights(a: Any, words: Any, scales: Any, out: Any) -> None:

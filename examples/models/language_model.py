@@ -2,7 +2,7 @@
 
     pip install torch transformers
     python examples/models/language_model.py                     # on the GPU
-    python examples/models/language_model.py --simulate gfx1100  # on the CPU, for some minutes
+    python examples/models/language_model.py --simulate gfx1100  # on the CPU, for five minutes
 
 It downloads SmolLM2-135M-Instruct, of 270 MB, and compares tokens and losses with torch's.
 """
