@@ -10,7 +10,7 @@ import numpy as np
 
 import cktile_jit as ck
 from benchmarks import Figure
-from cktile_jit.pipelines import FAMILIES
+from cktile_jit.pipelines import tiles_for
 
 TARGETS = ("gfx942", "gfx950", "gfx1201")
 #: (m, n, k): decoding, small batches, squares, tiles that just overfill the card, and a long K.
@@ -54,7 +54,7 @@ def chosen_over_best(target: str, m: int, n: int, k: int) -> float:
     card = ck.timing.card_of(ck.get_target(target))
     others = [
         cycles(block=(tile.m, tile.n, tile.k_bytes // 2), waves=tile.waves, split_k=parts)
-        for tile in FAMILIES[ck.get_target(target).family].tiles
+        for tile in tiles_for(target).gemm
         for parts in SPLITS
         if parts == 1 or (parts * m * n <= 4 * card.units * tile.m * tile.n and 256 * parts <= k)
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from cktile_jit.families.schema.family import KIB, ComputeUnit
 from cktile_jit.families.schema.machine import Machine, Product, Vector
@@ -18,6 +19,18 @@ from cktile_jit.families.schema.rules import (
     Rules,
 )
 from cktile_jit.families.schema.sources import GUESS, WHITE_PAPER, Source, fitted, sourced, tutorial
+from cktile_jit.families.schema.tiles import (
+    FEW_QUERIES,
+    IN_MEMORY,
+    AttentionTile,
+    BackwardTile,
+    GemmTile,
+    Room,
+    ThinTile,
+    Tiles,
+    plain_rows,
+    small_tiles,
+)
 
 FEATURES = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
 MI300_FEATURES = f"{FEATURES} mfma_mi300 atomic_bf16 late_store_data"
@@ -185,3 +198,50 @@ def machine(
         "dispatch": (400, GUESS),
     }
     return Machine(products, vectors, **sourced(constants | own))
+
+
+_forward = partial(AttentionTile, key_run=4, registers=256, reads_ahead=True)
+_backward = partial(BackwardTile, run=4, pad=8)
+_full = partial(_backward, registers=256)
+
+TILES = Tiles(
+    compute_units=304,
+    gemm=(
+        GemmTile(256, 256, 128, 8, 1, "ping_pong", Room.TO_TRANSPOSE),
+        GemmTile(128, 128, 128, 4, 1, "interleaved"),
+        *small_tiles(256, 1),
+    ),
+    rescaled=(
+        GemmTile(256, 128, 128, 8, 1, "ping_pong"),
+        GemmTile(128, 64, 128, 4, 1, "interleaved"),
+        *small_tiles(256, 1),
+    ),
+    tall=GemmTile(256, 128, 128, 8, 1, "ping_pong"),
+    thin=(
+        (ThinTile(16, 64, 64, 4), ThinTile(16, 32, 64, 8)),
+        (ThinTile(32, 64, 64, 4), ThinTile(32, 32, 64, 4)),
+    ),
+    thin_rows=128,
+    unpack_from=640,
+    attention=(
+        _forward(4, 16, 32, max_seq=FEW_QUERIES, registers=None),
+        _forward(4, 32, 64, max_head=32, pad=8),
+        _forward(4, 32, 64, max_head=64, max_seq=128, pad=8),
+        _forward(8, 32, 64, max_head=64, schedule="ping_pong", pad=8),
+        _forward(8, 32, 32, max_head=128, schedule="ping_pong", pad=8),
+        _forward(8, 16, 32, schedule="ping_pong"),
+    ),
+    backward={
+        64: (_full(4, 32, 32), _full(4, 32, 32)),
+        128: (_full(4, 32, 32), _full(4, 32, 16)),
+        256: (_backward(4, 16, 16), _full(8, 16, 16, reads_ahead=False)),
+    },
+    roomy_backward={128: (_full(4, 32, 32), _backward(4, 16, 16, reads_ahead=False))},
+    attention_float32=(_forward(4, 16, 32, max_head=128), _forward(4, 16, 16, registers=None)),
+    backward_float32={
+        128: (_backward(4, 16, 16, pad=0), _backward(4, 16, 16, pad=0)),
+        256: (_backward(4, 16, 16, pad=0), _backward(4, 16, 16, IN_MEMORY, apart=True, pad=0)),
+    },
+    rows=plain_rows(32, (256, 1024)),
+    chiplets=8,
+)

@@ -10,6 +10,9 @@ from cktile_jit.families.schema.card import card
 from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
 from cktile_jit.families.schema.rules import Gap
 from cktile_jit.families.schema.sources import CALCULATOR, WHITE_PAPER, guessed
+from cktile_jit.families.schema.tiles import (
+    BackwardTiles,
+)
 
 
 def _cdna2_gaps() -> Iterator[Gap]:
@@ -22,6 +25,14 @@ def _cdna2_gaps() -> Iterator[Gap]:
     yield from cdna.double_gaps(source, cdna.DOUBLES, addend=9, use=11)
     yield from cdna.before_product(source)
     yield from cdna.vector_gaps("CDNA2 4.5", 1)
+
+
+#: Its matrix instructions flush subnormal weights, which over many keys add up.
+_LIFT = 6
+
+
+def _lifted(tiles: BackwardTiles) -> BackwardTiles:
+    return {head: (dq, dkv._replace(lift=_LIFT)) for head, (dq, dkv) in tiles.items()}
 
 
 FAMILY = Family(
@@ -48,5 +59,13 @@ FAMILY = Family(
         (*cdna.double_products(32, CALCULATOR), *cdna.by_shape("v_mfma", 32, 4, CALCULATOR)),
         cdna.SLOW_TRANSCENDENTAL,
         memory_flight=(16384, guessed("the size of its L1, as on later families")),
+    ),
+    tiles=cdna.TILES._replace(
+        compute_units=104,
+        attention=tuple(tile._replace(lift=_LIFT) for tile in cdna.TILES.attention),
+        backward=_lifted(cdna.TILES.backward),
+        roomy_backward=_lifted(cdna.TILES.roomy_backward),
+        instruction_m=(32, 32),
+        chiplets=1,
     ),
 )

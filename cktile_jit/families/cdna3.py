@@ -34,4 +34,5 @@ FAMILY = Family(
         *cdna.mi300_vector_gaps("CDNA3 4.5"),
     ),
     machine=cdna.machine(cdna.mi300_products(32, 4, CALCULATOR), cdna.SLOW_TRANSCENDENTAL),
+    tiles=cdna.TILES,
 )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from cktile_jit.families import cdna
 from cktile_jit.families.schema.banks import (
@@ -21,10 +22,25 @@ from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
 from cktile_jit.families.schema.machine import Vector
 from cktile_jit.families.schema.rules import TRANSCENDENTAL, Gap, Part
 from cktile_jit.families.schema.sources import WHITE_PAPER, published
+from cktile_jit.families.schema.tiles import (
+    FEW_QUERIES,
+    HALF_IN_LDS,
+    AttentionTile,
+    BackwardTile,
+    GemmTile,
+    Room,
+    small_tiles,
+)
 
 _UNIT = replace(cdna.UNIT, lds_bytes=160 * KIB, lds_granule=1280)
 _TO_FP4 = r"v_cvt_scalef32_pk_fp4_f32"
 _CDNA4_MANUAL = published("CDNA4 ISA manual, the tables of matrix instructions")
+
+_LARGEST = GemmTile(256, 256, 128, 8, 2, "ping_pong", Room.TO_TRANSPOSE)
+_SMALLER = GemmTile(128, 128, 128, 4, 2, "interleaved"), *small_tiles(256, 2)
+_forward = partial(AttentionTile, direct=True, registers=256, reads_ahead=True)
+_backward = partial(BackwardTile, direct=True)
+_full = partial(_backward, registers=256)
 
 FAMILY = Family(
     name="cdna4",
@@ -62,5 +78,24 @@ FAMILY = Family(
         cdna.mi300_products(64, 8, _CDNA4_MANUAL),
         Vector(TRANSCENDENTAL, 8, 8, cdna.ATTENTION_TUTORIAL),
         lds_bytes=(256, cdna.LDS_TUTORIAL),
+    ),
+    tiles=cdna.TILES._replace(
+        compute_units=256,
+        gemm=(_LARGEST, *_SMALLER),
+        rescaled=(_LARGEST, GemmTile(256, 128, 128, 8, 2, "ping_pong"), *_SMALLER),
+        attention=(
+            _forward(4, 16, 32, max_seq=FEW_QUERIES),
+            _forward(4, 32, 64, max_head=32),
+            _forward(4, 32, 64, max_head=64, max_seq=128),
+            _forward(8, 32, 64, max_head=128, schedule="ping_pong"),
+            _forward(8, 16, 32, schedule="ping_pong"),
+        ),
+        backward={
+            64: (_full(4, 32, 32), _full(4, 32, 32)),
+            128: (_full(4, 32, 32), _full(4, 32, 32, HALF_IN_LDS)),
+            256: (_backward(4, 16, 32), _backward(4, 16, 32)),
+        },
+        roomy_backward={128: (_full(4, 32, 32), _full(4, 16, 32))},
+        instruction_m=(16, 32),
     ),
 )

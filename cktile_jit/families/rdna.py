@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 from cktile_jit.families.schema.family import KIB, ComputeUnit
 from cktile_jit.families.schema.machine import Machine, Product, Vector
 from cktile_jit.families.schema.rules import ACCESS, TRANSCENDENTAL, Gap, Part
 from cktile_jit.families.schema.sources import CALCULATOR, GUESS, LLVM_SCHEDULE, published, sourced
+from cktile_jit.families.schema.tiles import (
+    BackwardTile,
+    GemmTile,
+    Room,
+    Tiles,
+    plain_rows,
+    small_tiles,
+)
 
 FEATURES = "amdgcn scalar_registers buffer dpp_xmask permlanex16 half_registers"
 BUFFER_FLAGS = 0x31004000
@@ -52,3 +61,23 @@ def machine(*products: tuple[str, int]) -> Machine:
     }
     rows = tuple(Product(pattern, n, n, CALCULATOR) for pattern, n in products)
     return Machine(rows, vectors, **sourced(constants))
+
+
+backward = partial(BackwardTile, pad=8)
+#: A copy of narrow weights pays late, since these cards have little bandwidth.
+tiles = partial(
+    Tiles,
+    gemm=(
+        GemmTile(128, 128, 64, 4, 1, room=Room.LITTLE),
+        GemmTile(128, 128, 64, 8, 1),
+        *small_tiles(128, 1),
+    ),
+    rescaled=(
+        GemmTile(128, 128, 64, 8, 1, room=Room.TO_TRANSPOSE),
+        GemmTile(128, 64, 64, 8, 1),
+        *small_tiles(64, 1),
+    ),
+    tall=GemmTile(256, 64, 64, 8, 1),
+    unpack_from=1536,
+    rows=plain_rows(32, (256, 1024)),
+)

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from cktile_jit.families import rdna
 from cktile_jit.families.schema.banks import SHARK, TRITON, BankRow, crossed_8, runs_of
 from cktile_jit.families.schema.card import card
 from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
 from cktile_jit.families.schema.rules import LOAD, SCALAR_LOAD, STORE, Queue, Rules
 from cktile_jit.families.schema.sources import RECALLED
+from cktile_jit.families.schema.tiles import (
+    HALF_IN_LDS,
+    IN_LDS,
+    IN_MEMORY,
+    AttentionTile,
+    ThinTile,
+)
+
+#: Both halves of a wave hold all of each operand, which leaves no room for more rows.
+_THIN = ThinTile(16, 64, 32, 4), ThinTile(16, 32, 32, 8)
+_wide = partial(rdna.backward, held_in=IN_MEMORY, reads_ahead=False)
 
 FAMILY = Family(
     name="rdna3",
@@ -55,4 +68,22 @@ FAMILY = Family(
         keep_halves_apart="(?!v_)",  # LLVM's D16Writes32BitVgpr.
     ),
     machine=rdna.machine((r"\w+_iu4", 16), ("v_wmma", 32)),
+    tiles=rdna.tiles(
+        compute_units=96,
+        thin=(_THIN, _THIN),
+        thin_rows=48,
+        attention=(
+            AttentionTile(4, 16, 64, max_head=64, pad=8),
+            AttentionTile(4, 16, 32, max_head=96, pad=8),
+            AttentionTile(8, 16, 32, max_head=128, pad=8, registers=240),
+            AttentionTile(4, 16, 16, max_head=224, q_in_lds=True),
+            AttentionTile(4, 16, 16, q_in_lds=True, pad=8),
+        ),
+        backward={
+            64: (rdna.backward(4, 16, 32), rdna.backward(4, 16, 16)),
+            128: (rdna.backward(4, 16, 16, HALF_IN_LDS), rdna.backward(4, 16, 16, IN_LDS)),
+            256: (_wide(8, 16, 16), _wide(8, 16, 16, apart=True)),
+        },
+        roomy_backward={128: (rdna.backward(4, 16, 16, IN_LDS), rdna.backward(4, 16, 16, IN_LDS))},
+    ),
 )

@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from cktile_jit.families import rdna
 from cktile_jit.families.schema.banks import SHARK, TRITON, BankRow, runs_of
 from cktile_jit.families.schema.card import card
 from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
 from cktile_jit.families.schema.rules import LOAD, SCALAR_LOAD, STORE, Queue, Rules
 from cktile_jit.families.schema.sources import RECALLED
+from cktile_jit.families.schema.tiles import (
+    HALF_IN_LDS,
+    IN_MEMORY,
+    AttentionTile,
+    ThinTile,
+)
+
+_wide = partial(rdna.backward, held_in=IN_MEMORY)
 
 FAMILY = Family(
     name="rdna4",
@@ -50,4 +60,23 @@ FAMILY = Family(
         operand_rules=(("block-id", "RDNA4 3.5.3.4"),),
     ),
     machine=rdna.machine((r"\w+_b?f16$", 16), ("v_s?wmma", 8)),
+    tiles=rdna.tiles(
+        compute_units=64,
+        thin=(
+            (ThinTile(16, 64, 64, 4), ThinTile(16, 32, 64, 8)),
+            (ThinTile(32, 64, 32, 4), ThinTile(32, 32, 32, 8)),
+        ),
+        thin_rows=64,
+        attention=(
+            AttentionTile(4, 16, 64, max_head=64, pad=8),
+            AttentionTile(8, 16, 32, max_head=128, pad=8),
+            AttentionTile(4, 16, 16, q_in_lds=True, pad=8),
+        ),
+        backward={
+            64: (rdna.backward(4, 16, 32), rdna.backward(4, 16, 32)),
+            128: (rdna.backward(8, 16, 32), rdna.backward(4, 16, 16, reads_ahead=False)),
+            256: (_wide(8, 16, 16), _wide(8, 16, 16, apart=True)),
+        },
+        roomy_backward={128: (rdna.backward(8, 16, 32), rdna.backward(8, 16, 16, HALF_IN_LDS))},
+    ),
 )

@@ -15,7 +15,7 @@ from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm import Quantised
 from cktile_jit.ops.gemm.quantised import read_operand, viewed, with_scale
 from cktile_jit.ops.transposition import transpose
-from cktile_jit.pipelines.scales import SCALE_TYPES
+from cktile_jit.pipelines import SCALE_TYPES
 from cktile_jit.runtime import empty_like, zeros_like
 
 #: For each of eight neighbouring columns, which nibble of their word holds it.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -13,9 +13,6 @@ from cktile_jit.errors import TileError
 from cktile_jit.runtime import Array, describe, empty_like
 from cktile_jit.runtime.arguments import same_elements
 from cktile_jit.runtime.host import numpy_at
-from cktile_jit.targets import Target
-
-Row = TypeVar("Row")
 
 #: Whether two strided arrays meet is NP-complete. Slices of one buffer take a few steps.
 _OVERLAP_STEPS = 100_000
@@ -71,11 +68,6 @@ def result(
                 f"being read; pass {remedy} array"
             )
     return out
-
-
-def for_target(table: Mapping[str, Row], target: Target) -> Row:
-    """The row for the target's name, or else for its family."""
-    return table[target.name if target.name in table else target.family]
 
 
 def _overlap(x: Array, y: Array) -> bool:

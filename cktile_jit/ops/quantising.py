@@ -13,7 +13,7 @@ from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm import Quantised
 from cktile_jit.ops.gemm.arguments import read_dtype
 from cktile_jit.ops.gemm.views import matrix_of
-from cktile_jit.pipelines.scales import HALVES, WHOLE, Format
+from cktile_jit.pipelines import HALVES, WHOLE, Format
 from cktile_jit.runtime import empty_like, zeros_like
 from cktile_jit.runtime.following import is_compiling, is_followed, is_traced
 

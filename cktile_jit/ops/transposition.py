@@ -25,10 +25,6 @@ _BY_ITEMSIZE = {
     4: TransposeConfig((64, 64), 256),
     8: TransposeConfig((32, 32), 256),
 }
-#: By target or family, and then by the bytes of an element.
-CONFIGS = dict.fromkeys(
-    ("cdna2", "cdna3", "cdna4", "rdna3", "rdna4", "ampere", "hopper"), _BY_ITEMSIZE
-)
 
 
 @ck.tile_kernel
@@ -92,7 +88,7 @@ def _transpose(x: Any, out: Any) -> Job:
 
 
 def _schedule(itemsize: int, target: ck.Target, x: Shape) -> Schedule:
-    config, (*leading, m, n) = checks.for_target(CONFIGS, target)[itemsize], x
+    config, (*leading, m, n) = _BY_ITEMSIZE[itemsize], x
     blocks = math.prod(leading) * -(-m // config.tile[0]) * -(-n // config.tile[1])
     step = Step(transpose_kernel, ("x", "out"), {"config": config})
     return Schedule((*leading, n, m), (step,), ((blocks,),))

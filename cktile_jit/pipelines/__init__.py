@@ -10,18 +10,24 @@ epilogue              storing the sums
 outlines              a pipeline's cost before it is compiled
 """
 
+from cktile_jit.families.schema.tiles import (
+    FEW_QUERIES,
+    MAX_HEAD,
+    SHORTEST_GROUP,
+    WHOLE,
+    AttentionTile,
+    BackwardTile,
+    GemmTile,
+    Room,
+    ThinTile,
+    Tiles,
+)
 from cktile_jit.pipelines.attention import AttentionPipeline, copied_width
 from cktile_jit.pipelines.attention_backward import NOTES, AttentionBackwardPipeline
 from cktile_jit.pipelines.attention_backward_asynchronous import backward_pipeline
-from cktile_jit.pipelines.attention_backward_tables import (
-    BackwardTile,
-    attention_backward_tiles,
-)
 from cktile_jit.pipelines.attention_tables import (
-    FEW_QUERIES,
     HEAD_STEP,
-    MAX_HEAD,
-    AttentionTile,
+    attention_backward_tiles,
     attention_tiles,
 )
 from cktile_jit.pipelines.callbacks import asks_for
@@ -42,11 +48,12 @@ from cktile_jit.pipelines.routes import (
     choose_route,
     panelled_route,
     route_by_runs,
+    route_for,
     straight_route,
 )
 from cktile_jit.pipelines.scaled import ScaledPipeline, way_for
 from cktile_jit.pipelines.scaled_parts import Unpacker
-from cktile_jit.pipelines.scales import Format
+from cktile_jit.pipelines.scales import ELEMENT_TYPES, HALVES, SCALE_TYPES, WORDS, Format
 from cktile_jit.pipelines.schedules import check_schedule
 from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights, singly
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
@@ -57,28 +64,25 @@ from cktile_jit.pipelines.streams import (
     lies_along_k,
     share_lds,
 )
-from cktile_jit.pipelines.tables import (
-    FAMILIES,
-    PLAIN_TILES,
-    VECTOR_BYTES,
-    GemmTile,
-    Room,
-    for_target,
-    nearest_tile,
-)
-from cktile_jit.pipelines.thin import ThinPipeline
+from cktile_jit.pipelines.tables import PLAIN_TILES, VECTOR_BYTES, nearest_tile, tiles_for
+from cktile_jit.pipelines.thin import ThinPipeline, can_stream
 from cktile_jit.pipelines.turns import PingPong, end_cluster, interleave, weave
 from cktile_jit.pipelines.walks import Walk, count_steps, first_rows
 
 __all__ = [
-    "FAMILIES",
+    "ELEMENT_TYPES",
     "FEW_QUERIES",
+    "HALVES",
     "HEAD_STEP",
     "MAX_HEAD",
     "NOTES",
     "OPERAND_TYPES",
     "PLAIN_TILES",
+    "SCALE_TYPES",
+    "SHORTEST_GROUP",
     "VECTOR_BYTES",
+    "WHOLE",
+    "WORDS",
     "AttentionBackwardPipeline",
     "AttentionPipeline",
     "AttentionTile",
@@ -96,6 +100,8 @@ __all__ = [
     "SplitSoftmax",
     "Stream",
     "ThinPipeline",
+    "ThinTile",
+    "Tiles",
     "Unpacker",
     "Walk",
     "accumulator_for",
@@ -106,6 +112,7 @@ __all__ = [
     "backward_pipeline",
     "block_by_chiplet",
     "can_go_straight",
+    "can_stream",
     "check_schedule",
     "check_types",
     "choose_route",
@@ -114,7 +121,6 @@ __all__ = [
     "count_steps",
     "end_cluster",
     "first_rows",
-    "for_target",
     "gemm_outline",
     "in_pieces",
     "instructions_for",
@@ -127,10 +133,12 @@ __all__ = [
     "place_tile",
     "rounded_weights",
     "route_by_runs",
+    "route_for",
     "share_lds",
     "singly",
     "store_shuffled",
     "straight_route",
+    "tiles_for",
     "unravel",
     "way_for",
     "weave",

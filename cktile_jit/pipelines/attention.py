@@ -11,16 +11,11 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.values import describe, facts_of
 from cktile_jit.families.schema.machine import SIMDS
+from cktile_jit.families.schema.tiles import MAX_HEAD, AttentionTile
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.attention_schedules import SCHEDULES, Loop
-from cktile_jit.pipelines.attention_tables import (
-    HEAD_STEP,
-    MAX_HEAD,
-    TYPES,
-    AttentionTile,
-    attention_tiles,
-)
+from cktile_jit.pipelines.attention_tables import HEAD_STEP, TYPES, attention_tiles
 from cktile_jit.pipelines.callbacks import check_steps, checked_result
 from cktile_jit.pipelines.products import PlainProduct
 from cktile_jit.pipelines.routes import (

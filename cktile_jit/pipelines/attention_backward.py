@@ -17,8 +17,8 @@ from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.emit.values import describe
+from cktile_jit.families.schema.tiles import BackwardTile
 from cktile_jit.pipelines.attention import checked_operands, copied_width
-from cktile_jit.pipelines.attention_backward_tables import BackwardTile
 from cktile_jit.pipelines.attention_schedules import ahead
 from cktile_jit.pipelines.attention_tables import HEAD_STEP
 from cktile_jit.pipelines.callbacks import check_steps

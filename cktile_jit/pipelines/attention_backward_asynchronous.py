@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 import cktile_jit as ck
+from cktile_jit.families.schema.tiles import BackwardTile
 from cktile_jit.pipelines.attention_backward import (
     AttentionBackwardPipeline,
     Notes,
     check_call,
     checked_weights,
 )
-from cktile_jit.pipelines.attention_backward_tables import BackwardTile
 from cktile_jit.pipelines.routes import route_for
 from cktile_jit.pipelines.softmax import rounded_weights
 from cktile_jit.pipelines.streams import Stream

@@ -9,7 +9,7 @@ from operator import or_
 from typing import Any
 
 import cktile_jit as ck
-from cktile_jit.pipelines.attention_tables import AttentionTile
+from cktile_jit.families.schema.tiles import AttentionTile
 from cktile_jit.pipelines.softmax import OnlineSoftmax, rounded_weights
 from cktile_jit.pipelines.split_softmax import SplitSoftmax
 from cktile_jit.pipelines.streams import Stream

@@ -11,6 +11,7 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.emit.values import describe
 from cktile_jit.families.schema.machine import SIMDS
+from cktile_jit.families.schema.tiles import GemmTile
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.callbacks import check_steps, prepared_operand
 from cktile_jit.pipelines.products import (
@@ -31,7 +32,7 @@ from cktile_jit.pipelines.streams import (
     share_lds,
     stages_that_fit,
 )
-from cktile_jit.pipelines.tables import FAMILIES, PLAIN_TILES, GemmTile, for_target, nearest_tile
+from cktile_jit.pipelines.tables import PLAIN_TILES, nearest_tile, tiles_for
 from cktile_jit.pipelines.walks import Walk, count_steps, cut_rows, emptied
 from cktile_jit.targets import given_or_current
 from cktile_jit.tile.block_gemm import most_sums
@@ -99,7 +100,7 @@ class GemmPipeline:
 
         ops, widened = instructions_for(gpu, a_dtype, b_dtype)
         k_bytes = k * (widened or a_dtype).itemsize
-        tiles = for_target(FAMILIES, gpu).tiles if ops else PLAIN_TILES
+        tiles = tiles_for(gpu).gemm if ops else PLAIN_TILES
         like = nearest_tile([like] if like else tiles, m, n, k_bytes)
         room = min(gpu.lds_bytes // like.stage_bytes, as_int(stages or like.stages, "stages", 1))
         if room < SCHEDULES[like.schedule].least_stages:

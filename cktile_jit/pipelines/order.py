@@ -7,7 +7,7 @@ from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.layout.arguments import as_int
-from cktile_jit.pipelines.tables import FAMILIES, for_target
+from cktile_jit.pipelines.tables import tiles_for
 
 
 def place_tile(counts: Sequence[Any], block: Any = None, group: int = 8) -> tuple[Any, ...]:
@@ -31,7 +31,7 @@ def block_by_chiplet(blocks: Any = None) -> Any:
     The hardware deals blocks to chiplets in turn, and each has an L2 of its own. If only the first
     `blocks` have work, theirs are the numbers below that.
     """
-    chiplets = for_target(FAMILIES, ck.current_target()).chiplets
+    chiplets = tiles_for(ck.current_target()).chiplets
     if chiplets == 1:
         return ck.block_id(0)
     share, spare = divmod(ck.grid_size(0) if blocks is None else blocks, chiplets)

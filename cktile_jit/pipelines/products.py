@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, DTypes
-from cktile_jit.pipelines.tables import FAMILIES, VECTOR_BYTES, for_target
+from cktile_jit.pipelines.tables import VECTOR_BYTES, tiles_for
 
 FP8 = DTypes("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
 _BYTES = ck.int8, ck.uint8
@@ -95,7 +95,7 @@ def shapes_of(
 ) -> list[tuple[ck.MmaOp | None, tuple[int, int, int]]]:
     """The instructions with their (m, n, k), the best first. None is for plain multiply-adds."""
     ops, widened = instructions_for(target, a, b)
-    rows = for_target(FAMILIES, target).instruction_m[(widened or a).itemsize == 1]
+    rows = tiles_for(target).instruction_m[(widened or a).itemsize == 1]
     ranked = sorted(ops, key=lambda op: (op.m != rows, -op.k))
     plain = target.wave_size // _PLAIN_LANES_ALONG_N, _PLAIN_LANES_ALONG_N, 1
     return [(op, (op.m, op.n, op.k)) for op in ranked] or [(None, plain)]

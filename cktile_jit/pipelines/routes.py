@@ -11,12 +11,28 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
-from cktile_jit.pipelines.tables import TRANSPOSING_READS, VECTOR_BYTES, TransposingRead
+from cktile_jit.pipelines.tables import VECTOR_BYTES
 from cktile_jit.tile.lds_operand import panelled_layout
 
 #: One phase of a 16-byte LDS access serves this many lanes: 32 banks of 4 bytes.
 _LANES_PER_PHASE = 8
 _LDS_LINE_BYTES = 128
+
+
+class TransposingRead(NamedTuple):
+    """What one phase of such a read takes from a (k, row) tile: a run of bytes for several k."""
+
+    run_bytes: int
+    #: The bits in which those k differ.
+    k_bits: tuple[int, ...]
+
+
+#: By target feature and item size.
+TRANSPOSING_READS = {
+    ("ds_read_tr", 1): TransposingRead(16, (4, 0, 1, 2)),
+    ("ds_read_tr", 2): TransposingRead(32, (3, 0, 1)),
+    ("ldmatrix", 2): TransposingRead(16, (0, 1, 2)),
+}
 
 
 class Route(NamedTuple):

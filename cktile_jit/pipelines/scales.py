@@ -9,15 +9,17 @@ from typing import Any
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, DTypes, as_dtype, bit_width, is_integer
 from cktile_jit.emit.values import describe, facts_of
+from cktile_jit.families.schema.tiles import WHOLE
 from cktile_jit.layout.arguments import as_int, as_tuple, is_power_of_two
 from cktile_jit.pipelines.products import FP8
 from cktile_jit.pipelines.walks import emptied, first_rows
 
-#: The length of a block that spans its whole axis.
-WHOLE = 2**30
 NIBBLES = DTypes("float4_e2m1fn", "int4", "uint4")
+#: The 16-bit floats.
 HALVES = DTypes("float16", "bfloat16")
+#: What a `Format`'s elements may be.
 ELEMENT_TYPES = DTypes(*HALVES.names, *FP8.names, "int8", "uint8", *NIBBLES.names)
+#: What its scales may be.
 SCALE_TYPES = DTypes("float32", *HALVES.names, "float8_e8m0fnu", "float8_e4m3fn")
 #: What may hold several elements, the first in its lowest bits.
 WORDS = DTypes("uint8", "int32", "uint32")

@@ -9,16 +9,16 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.families.schema.tiles import SHORTEST_GROUP
 from cktile_jit.layout.arguments import as_int, as_ints
 from cktile_jit.pipelines.callbacks import check_steps
 from cktile_jit.pipelines.products import instructions_for
 from cktile_jit.pipelines.scales import (
     HALVES,
-    WHOLE,
     Format,
     ScaleLoader,
     as_float32,
@@ -30,39 +30,8 @@ from cktile_jit.pipelines.streams import lies_along_k
 from cktile_jit.pipelines.tables import VECTOR_BYTES
 from cktile_jit.pipelines.walks import Walk, count_steps, emptied
 
-SHORTEST_GROUP = 32
 #: For each type, a power of two whose last place is 1, its bits, and the bit that counts that 1.
 _OFFSETS = {"float16": (64, 0x5400, 4), "bfloat16": (128, 0x4300, 0)}
-
-
-class ThinTile(NamedTuple):
-    """A block's share of a product. Each of its waves takes `k_bytes` of a column at a time."""
-
-    m: int
-    n: int
-    k_bytes: int
-    waves: int
-    #: The shortest groups whose scales its registers hold, for weights along n and along k.
-    groups: tuple[int, int] = SHORTEST_GROUP, SHORTEST_GROUP
-
-
-_WIDE, _NARROW = ThinTile(16, 64, 64, 4), ThinTile(16, 32, 64, 8)
-_CDNA = (_WIDE, _NARROW), (ThinTile(32, 64, 64, 4), ThinTile(32, 32, 64, 4))
-# Both halves of a wave hold all of each operand, which leaves no room for more rows.
-_RDNA3 = (ThinTile(16, 64, 32, 4), ThinTile(16, 32, 32, 8))
-_NVIDIA = (
-    (_WIDE._replace(groups=(SHORTEST_GROUP, 128)), _NARROW),
-    (ThinTile(32, 64, 32, 4, groups=(128, WHOLE)), ThinTile(32, 32, 32, 8)),
-)
-#: By family, for up to 16 rows and for more; widest first.
-THIN_TILES = {
-    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), _CDNA),
-    "rdna3": (_RDNA3, _RDNA3),
-    "rdna4": ((_WIDE, _NARROW), (ThinTile(32, 64, 32, 4), ThinTile(32, 32, 32, 8))),
-    **dict.fromkeys(("ampere", "hopper"), _NVIDIA),
-}
-#: Up to this many rows, weights are better unpacked again for each tile than passed through LDS.
-THIN_ROWS = dict.fromkeys(THIN_TILES, 64) | {"cdna2": 128, "cdna3": 128, "cdna4": 128, "rdna3": 48}
 
 
 def can_stream(a: Format, b: Format) -> bool:

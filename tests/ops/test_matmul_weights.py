@@ -93,7 +93,7 @@ def test_weights_that_many_rows_use_are_unpacked_first(
 
 
 def test_a_tall_tile(target):
-    tile = ck.pipelines.tables.TALL_TILES[ck.get_target(target).family]
+    tile = ck.pipelines.tiles_for(target).tall
     options = {"block": (tile.m, tile.n, tile.k_bytes // 2), "waves": tile.waves}
     a, b = whole(200, 200), weights(200, 72, ck.uint4, 64)
     assert_product(a, *b, schedule=tile.schedule, **options)

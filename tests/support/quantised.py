@@ -3,7 +3,7 @@
 import numpy as np
 
 import cktile_jit as ck
-from cktile_jit.pipelines import FAMILIES
+from cktile_jit.pipelines import tiles_for
 
 FP4, MX = ck.float4_e2m1fn, ck.float8_e8m0fnu
 rng = np.random.default_rng(0)
@@ -44,6 +44,10 @@ def packed(elements, axis, word=np.uint8):
 
 
 def copy_even_small_operands(monkeypatch):
-    limits = {"_FROM_WORK": 2, "_FROM_REUSE": 2, "_WEIGHTS_FROM_REUSE": dict.fromkeys(FAMILIES, 2)}
+    limits = {
+        "_FROM_WORK": 2,
+        "_FROM_REUSE": 2,
+        "tiles_for": lambda target: tiles_for(target)._replace(unpack_from=2),
+    }
     for name, limit in limits.items():
         monkeypatch.setattr(f"cktile_jit.ops.gemm.packing.{name}", limit)

@@ -10,6 +10,7 @@ from cktile_jit.families.schema.banks import BankRow
 from cktile_jit.families.schema.card import Card
 from cktile_jit.families.schema.machine import Machine
 from cktile_jit.families.schema.rules import Rules
+from cktile_jit.families.schema.tiles import Tiles
 
 KIB = 1024
 AMDGCN, NVPTX = "amdgcn-amd-amdhsa", "nvptx64-nvidia-cuda"
@@ -54,6 +55,7 @@ class Family:
     #: With spaces between. An instruction's row names the one that it needs, or the family itself.
     features: str
     chips: Mapping[str, Chip]
+    tiles: Tiles
     #: The fourth word of a buffer descriptor, with the feature "buffer".
     buffer_flags: int = 0
     #: The cache policy of a buffer access with the hint "streaming", with "bypass", and if atomic.

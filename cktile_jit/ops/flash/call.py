@@ -17,13 +17,13 @@ from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
 from cktile_jit.ops.flash.tiles import quickest
 from cktile_jit.ops.scalars import read_flag, read_real
 from cktile_jit.pipelines import (
-    FAMILIES,
     FEW_QUERIES,
     HEAD_STEP,
     MAX_HEAD,
     AttentionTile,
     attention_tiles,
     copied_width,
+    tiles_for,
 )
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
@@ -180,7 +180,7 @@ def parts_for(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
     """Enough to occupy every compute unit, if each still has many keys. None is empty."""
     if seq_k < _SPLIT_FROM:
         return 1
-    wanted = checks.for_target(FAMILIES, target).compute_units // blocks
+    wanted = tiles_for(target).compute_units // blocks
     most = max(min(wanted, seq_k // _SHORTEST_PART, MAX_PARTS), 1)
     steps = math.ceil(seq_k / keys)
     return math.ceil(steps / math.ceil(steps / most))

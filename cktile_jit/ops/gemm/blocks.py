@@ -9,7 +9,7 @@ from typing import Any
 import cktile_jit as ck
 from cktile_jit.layout.arguments import is_power_of_two
 from cktile_jit.ops.gemm.quantised import Stored
-from cktile_jit.pipelines.scales import SCALE_TYPES, WHOLE, Format
+from cktile_jit.pipelines import SCALE_TYPES, WHOLE, Format
 from cktile_jit.runtime.jobs import Shape
 
 #: The blocks of MX and of DeepSeek-V3, which need not divide their axis.

@@ -13,26 +13,13 @@ from cktile_jit.ops.gemm.copies import pack_kernel, unpack_kernel
 from cktile_jit.ops.gemm.launches import SCALES, Launches, tiles_of
 from cktile_jit.ops.gemm.problem import OPERANDS, Sizes, Source
 from cktile_jit.ops.gemm.quantised import Stored
-from cktile_jit.pipelines import (
-    VECTOR_BYTES,
-    Format,
-    for_target,
-    instructions_for,
-    way_for,
-)
-from cktile_jit.pipelines.scales import HALVES
+from cktile_jit.pipelines import HALVES, VECTOR_BYTES, Format, instructions_for, tiles_for, way_for
 from cktile_jit.runtime.jobs import Shape
 
 #: A copy pays if the product has this many multiply-adds, which hide its launch,
 _FROM_WORK = 2**28
 #: and uses each element this many times.
 _FROM_REUSE = 256
-#: The same for narrow weights, whose copy is far larger than they are. RDNA has less bandwidth.
-_WEIGHTS_FROM_REUSE = {
-    **dict.fromkeys(("cdna2", "cdna3", "cdna4"), 640),
-    **dict.fromkeys(("rdna3", "rdna4"), 1536),
-    **dict.fromkeys(("ampere", "hopper"), 512),
-}
 
 
 class Operand(NamedTuple):
@@ -66,7 +53,7 @@ def packed(
         if not folds and form.dtype == dtype:
             is_unpacked = dtype in OPERANDS and operand.stored.packing == 1
             return _aligned(launches, operand, None) if is_unpacked else operand
-        if has_weights and reuse < for_target(_WEIGHTS_FROM_REUSE, target):
+        if has_weights and reuse < tiles_for(target).unpack_from:
             return operand
         form = form if folds else Format(form.dtype)
         return _unpacked(launches, operand, form, dtype, is_fallback=not has_weights)

@@ -10,8 +10,7 @@ from cktile_jit.ops.gemm.config import Config, Product, Split
 from cktile_jit.ops.gemm.plan import choose
 from cktile_jit.ops.gemm.problem import Sizes
 from cktile_jit.ops.gemm.quantised import Stored
-from cktile_jit.pipelines import FAMILIES, Format, for_target, way_for
-from cktile_jit.pipelines.thin import SHORTEST_GROUP, THIN_ROWS, THIN_TILES, can_stream
+from cktile_jit.pipelines import SHORTEST_GROUP, Format, can_stream, tiles_for, way_for
 
 #: A step this deep suits every instruction that takes scales or fp4, and the usual groups.
 _DEPTH = 128
@@ -27,7 +26,7 @@ def choose_product(
     if formats is None:
         config, split = choose(target, stored[0].source, stored[1].source, sizes, asked, split_k)
         return Product(config), split
-    is_few = asked.block[0] <= 32 if asked.block else sizes.m <= for_target(THIN_ROWS, target)
+    is_few = asked.block[0] <= 32 if asked.block else sizes.m <= tiles_for(target).thin_rows
     if is_few and not (asked.stages or asked.schedule) and can_stream(*formats):
         config, split = _choose_thin(
             target, formats[1], stored[1].source.along_k, sizes, asked, split_k
@@ -74,10 +73,8 @@ def _choose_thin(
     split_k: int | None,
 ) -> tuple[Config, Split]:  # fmt: skip
     """The widest tile that gives most units a block. If none does, K is split."""
-    (batches, m, n, k), units = sizes, for_target(FAMILIES, target).compute_units
-    tiles = [
-        x for x in for_target(THIN_TILES, target)[m > 16] if weights.group >= x.groups[along_k]
-    ]
+    (batches, m, n, k), units = sizes, tiles_for(target).compute_units
+    tiles = [x for x in tiles_for(target).thin[m > 16] if weights.group >= x.groups[along_k]]
     counts = [batches * -(-m // tile.m) * -(-n // tile.n) for tile in tiles]
     place = next((place for place, count in enumerate(counts) if 3 * count >= 2 * units), -1)
     tile, blocks = tiles[place], max(counts[place], 1)

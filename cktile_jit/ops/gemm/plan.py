@@ -11,15 +11,13 @@ from cktile_jit.ops.gemm.problem import Sizes, Source
 from cktile_jit.ops.gemm.timers import Timer, counted_timer, modelled_timer
 from cktile_jit.ops.gemm.types import longest_exact_sum
 from cktile_jit.pipelines import (
-    FAMILIES,
     PLAIN_TILES,
     GemmTile,
     Room,
-    for_target,
     instructions_for,
     nearest_tile,
+    tiles_for,
 )
-from cktile_jit.pipelines.tables import RESCALED_TILES, TALL_TILES
 from cktile_jit.timing import card_of
 
 #: The shortest run of K that is worth a block of its own.
@@ -52,11 +50,11 @@ def choose(
 def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple[GemmTile, ...]:
     """The family's tiles that these operands leave the registers for, and the caller allows."""
     ops, widened = instructions_for(target, a.dtype, b.dtype)
-    tiles = for_target(FAMILIES, target).tiles if ops else PLAIN_TILES
+    tiles = tiles_for(target).gemm if ops else PLAIN_TILES
     if a.is_rescaled:
-        tiles = for_target(RESCALED_TILES, target)
+        tiles = tiles_for(target).rescaled
     elif b.is_unpacked and a.along_k and not a.is_unpacked:
-        tiles = for_target(TALL_TILES, target), *tiles
+        tiles = tiles_for(target).tall, *tiles
     itemsize = (widened or a.dtype).itemsize
     is_crowded = any(x.is_large or x.is_unpacked or x.has_many_scales for x in (a, b))
     # Asynchronous products do not mix int8 with uint8, and the others hold operands in registers.
@@ -81,7 +79,7 @@ def _timed_candidates(
     target: ck.Target, a: Source, b: Source, asked: Config
 ) -> tuple[list[tuple[GemmTile, Timer]], int]:
     """Each with what estimates its time, and the compute units to fill."""
-    tiles, units = _candidates(target, a, b, asked), for_target(FAMILIES, target).compute_units
+    tiles, units = _candidates(target, a, b, asked), tiles_for(target).compute_units
     is_modelled, timers = "amdgcn" in target.features, []
     for tile in tiles:
         pipeline = _pipeline(target, a, b, tile, asked)

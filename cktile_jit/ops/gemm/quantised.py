@@ -12,8 +12,7 @@ from cktile_jit.ops.checks import read
 from cktile_jit.ops.gemm.arguments import read_dtype
 from cktile_jit.ops.gemm.problem import OPERANDS, Source, read_source
 from cktile_jit.ops.gemm.types import sums_type
-from cktile_jit.pipelines import check_types
-from cktile_jit.pipelines.scales import ELEMENT_TYPES, HALVES, WORDS, Format
+from cktile_jit.pipelines import ELEMENT_TYPES, HALVES, WORDS, Format, check_types
 from cktile_jit.runtime.arrays import Array
 from cktile_jit.runtime.jobs import Shape
 

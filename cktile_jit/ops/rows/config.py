@@ -7,53 +7,14 @@ from typing import NamedTuple
 import cktile_jit as ck
 from cktile_jit.dtypes import DType
 from cktile_jit.families.schema.family import KIB
-from cktile_jit.ops.checks import for_target
-from cktile_jit.pipelines import FAMILIES
-
-
-class Chunking(NamedTuple):
-    """How a block walks along a row that is too long for its registers."""
-
-    lanes: int
-    #: What it reads in one step.
-    nbytes: int
-    #: The chunks that wait in LDS for the second pass. The others are read again.
-    kept: int = 0
-
-
-class RowLimits(NamedTuple):
-    #: Bytes of a row that a lane holds, while there are lanes to spare.
-    lane_bytes: int
-    #: The least and the greatest size of a block.
-    threads: tuple[int, int]
-    #: The longest row that stays in registers, as bytes of the type that is computed in.
-    resident_bytes: int
-    #: For longer rows of up to `LONG_BYTES`, for those beyond, and for a part of a split row.
-    long: Chunking
-    longest: Chunking
-    part: Chunking
-
+from cktile_jit.families.schema.tiles import Chunking
+from cktile_jit.pipelines import tiles_for
 
 LONG_BYTES = 128 * KIB
 #: Up to this width, a finer choice of it would leave a block with part of a wave.
 _FINE_FROM = 4096
 #: The blocks that split rows aim to give each compute unit.
 _BLOCKS_PER_UNIT = 4
-
-_PLAIN = Chunking(512, 16 * KIB)
-_AMD = RowLimits(32, (256, 1024), 128 * KIB, _PLAIN, _PLAIN, _PLAIN)
-_AMPERE = RowLimits(64, (128, 512), 128 * KIB, _PLAIN, _PLAIN, _PLAIN)
-LIMITS = {
-    **dict.fromkeys(("cdna2", "cdna3", "cdna4", "rdna3", "rdna4"), _AMD),
-    "ampere": _AMPERE,
-    # Three blocks share LDS, or for the longest rows, two. These were timed on an H200.
-    "hopper": _AMPERE._replace(
-        resident_bytes=64 * KIB,
-        long=Chunking(512, 16 * KIB, kept=4),
-        longest=Chunking(512, 16 * KIB, kept=7),
-        part=Chunking(256, 8 * KIB),
-    ),
-}
 
 
 class RowConfig(NamedTuple):
@@ -80,7 +41,7 @@ def width_for(length: int) -> int:
 
 
 def for_whole_rows(target: ck.Target, width: int, dtype: DType, is_aligned: bool) -> RowConfig:
-    limits = for_target(LIMITS, target)
+    limits = tiles_for(target).rows
     nbytes, (least, most) = width * dtype.itemsize, limits.threads
     if width * compute_type(dtype).itemsize > limits.resident_bytes:
         config = _chunked(limits.long if nbytes <= LONG_BYTES else limits.longest, dtype)
@@ -95,12 +56,12 @@ def for_whole_rows(target: ck.Target, width: int, dtype: DType, is_aligned: bool
 
 
 def for_parts(target: ck.Target, dtype: DType) -> RowConfig:
-    return _chunked(for_target(LIMITS, target).part, dtype)
+    return _chunked(tiles_for(target).rows.part, dtype)
 
 
 def count_parts(target: ck.Target, config: RowConfig, rows: int, length: int) -> int:
     """The blocks that share each of these long rows: one, if the rows alone fill the card."""
-    units = for_target(FAMILIES, target).compute_units
+    units = tiles_for(target).compute_units
     if not 0 < rows < units:
         return 1
     chunks = -(-length // config.width)
