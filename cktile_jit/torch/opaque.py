@@ -20,6 +20,7 @@ _SHAPES: dict[str, Callable[..., Sequence[int]]] = {
     "matmul": lambda a, b, *_: product_shape(a, b),
     "grouped_matmul": lambda a, b, *_: (a.shape[0], b.shape[-1]),
 }
+_GUARDS_IDS = torch.__version__ >= "2.13"
 
 
 class _Form(NamedTuple):
@@ -74,11 +75,19 @@ def _pin(value: Any) -> bool:
     """Bind the graph to this very value, if that can be done.
 
     The compiler takes any function with the same code for the same one, unless its `id` is read.
+    In older releases even that does not help, so there the code must be all that a function has.
     """
     if not isinstance(value, FunctionType):
         return not isinstance(value, MethodType | partial)
+    if not _GUARDS_IDS:
+        return not _has_values(value)
     id(value)
     return not _holds_a_closure(value)
+
+
+@when_compiled
+def _has_values(function: Any) -> bool:
+    return bool(function.__closure__ or function.__defaults__ or function.__kwdefaults__)
 
 
 @when_compiled

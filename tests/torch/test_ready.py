@@ -147,7 +147,8 @@ def test_one_graph_serves_all_sizes():
 
 def test_a_graph_tells_closures_apart():
     a, b = randn((8, 16), (16, 16))
-    graph = compiled(lambda epilogue: ck.ops.matmul(a, b, epilogue=epilogue))
+    is_whole = torch.__version__ >= "2.13"
+    graph = compiled(lambda epilogue: ck.ops.matmul(a, b, epilogue=epilogue), fullgraph=is_whole)
     wrapped = compiled(lambda f: ck.ops.matmul(a, b, epilogue=lambda x: f(x)), fullgraph=False)
 
     def times(factor):

@@ -74,11 +74,12 @@ def matmul(
     has_none = type(epilogue_args) is tuple and not epilogue_args
     extras = NO_EXTRAS if has_none else spread_extras(epilogue_args, epilogue)
     forms: Sequence[Any] = _UNQUANTISED
-    if not (a_scale is b_scale is None and type(a) is not Quantised is not type(b)):
+    is_plain = a_scale is b_scale is None and type(a) is not Quantised is not type(b)
+    if not is_plain:
         a, b, *forms = paired("matmul", a, b, a_scale, b_scale)
     rest = *forms, bias, *extras, epilogue, out_dtype, block, waves, stages, schedule, split_k
     if getattr(a, "ndim", 0) > 2 and out is forms[0] is extras[0] is None:
-        rows = _as_one_matrix(a, b, bias, epilogue, is_plain=forms is _UNQUANTISED)
+        rows = _as_one_matrix(a, b, bias, epilogue, is_plain=is_plain)
         if rows is not None:
             out = _matmul(rows, b, None, *rest)
             return out.reshape(*a.shape[:-1], out.shape[1])
