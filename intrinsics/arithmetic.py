@@ -13,6 +13,7 @@ from llvmlite import ir
 from cktile_jit.dtypes import (
     EXTENDED,
     DType,
+    DTypes,
     bit_width,
     bool_,
     float16,
@@ -29,6 +30,8 @@ from cktile_jit.intrinsics.define import Intrinsic, instruction
 from cktile_jit.intrinsics.expression import UNSIGNED, Expr, per_element, repeat_while
 from cktile_jit.intrinsics.types import llvm_type, register_type
 from cktile_jit.targets import Target
+
+_SIGNED_BYTES = DTypes("float8_e4m3fn", "float8_e5m2")
 
 
 class Operation(NamedTuple):
@@ -275,6 +278,9 @@ def elementwise(name: str, dtype: DType, count: int = 1) -> Intrinsic:
 def compute(name: str, target: Target, *operands: Expr) -> Expr:
     """The code of an operation. Narrow types are widened for it, as NumPy and `ml_dtypes` do."""
     operation, dtype = OPERATIONS[name], operands[0].dtype
+    if name == "copysign" and dtype in _SIGNED_BYTES:  # Hardware that widens a NaN drops its sign.
+        size, sign = (each.view(UNSIGNED[8]) for each in operands)
+        return (size & 0x7F | sign & 0x80).view(dtype)
     wide = float32 if dtype == float16 and operation.long else widened(dtype)
     operands = tuple(convert(operand, wide, target) for operand in operands)
     if name == "fma" and dtype in ENCODED:
