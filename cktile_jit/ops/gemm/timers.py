@@ -21,6 +21,8 @@ _PRODUCT, _LOAD, _ROUND_TRIP = 1.4e-7, 1.8e-5, 4e-4
 _LATENCY, _LAUNCH, _PART, _BYTE = 1, 4, 0.015, 3.3e-7
 #: Likewise, for an SM to unpack a quantised element.
 _UNPACK = 8e-5
+#: The same for each of a tile's sums, after the loop.
+_ENDING = 3e-5
 
 
 def modelled_timer(pipeline: ck.GemmPipeline, unpacked: int) -> Timer:
@@ -60,6 +62,7 @@ def counted_timer(pipeline: ck.GemmPipeline, unpacked: int, units: int) -> Timer
         waits = -(-rounds // resident) * _LATENCY / max(pipeline.stages - 1, 1)
         memory = min(tiles * (height + width), batches * (m + n)) * k * operand * _BYTE
         time = math.hypot(steps * max(rounds * work, waits), memory) + _LAUNCH
+        time += rounds * _ENDING * height * width
         if parts == 1:
             return time
         return time + rounds * _ROUND_TRIP * min(height, m) * width + _LAUNCH + _PART * parts
