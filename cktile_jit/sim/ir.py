@@ -29,6 +29,7 @@ _INSTRUCTION = re.compile(
     rf"  (?:(%\S+) = )?(?:\w*tail )?((?:load|store) (?:atomic|volatile)|\w+)"
     rf" ?(?:(?:{_FLAGS}) )*(.*)"
 )
+_CLOSING = re.compile(r"[)>\]}]")
 _SIMPLE_TYPE = re.compile(r"ptr addrspace\(\d+\)|<\d+ x [^<>]+>|\w+")
 _LOCATION = re.compile(r"^!(\d+) = .*DILocation\((?:line: (\d+))?(?:.*inlinedAt: !(\d+))?", re.M)
 
@@ -160,7 +161,8 @@ def take_type(text: str) -> tuple[str, str]:
     if match := _SIMPLE_TYPE.match(text):
         end = match.end()
     else:
-        end = next(end for end in range(1, len(text) + 1) if not _nesting(text[:end]))
+        closings = (match.end() for match in _CLOSING.finditer(text))
+        end = next(end for end in closings if not _nesting(text[:end]))
     return text[:end], text[end + 1 :]
 
 

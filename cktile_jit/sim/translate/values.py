@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import partial
+import re
+from functools import cache, partial
 
 from cktile_jit.sim.ir import bits_of, members, scalars, split, take_type
 from cktile_jit.sim.models.registry import Typed
@@ -46,6 +47,8 @@ for _name in (*arithmetic.CASTS, "bitcast", "ptrtoint", "inttoptr", "addrspaceca
     opcode(_name)(partial(_cast, kind=_name))
 for _name in ("icmp", "fcmp"):
     opcode(_name)(partial(_compare, kind=_name))
+
+_PATH = re.compile(r", (\d+(?:, \d+)*)$")
 
 
 @opcode("select")
@@ -94,9 +97,10 @@ def _shufflevector(reader: Reader, text: str) -> list[Register]:
 
 @opcode("extractvalue")
 def _extractvalue(reader: Reader, text: str) -> list[Register]:
-    aggregate, *path = split(text)
+    # A matrix instruction's type is long and is met for each member, so it is not taken apart.
+    aggregate, path = _PATH.split(text)[:2]
     type_, registers = reader.typed(aggregate)
-    return registers[_member_slice(type_, path)]
+    return registers[_member_slice(type_, *path.split(", "))]
 
 
 @opcode("insertvalue")
@@ -104,11 +108,12 @@ def _insertvalue(reader: Reader, text: str) -> list[Register]:
     aggregate, member, *path = split(text)
     type_, registers = reader.typed(aggregate)
     registers = list(registers)
-    registers[_member_slice(type_, path)] = reader.typed(member).registers
+    registers[_member_slice(type_, *path)] = reader.typed(member).registers
     return registers
 
 
-def _member_slice(type_: str, path: list[str]) -> slice:
+@cache
+def _member_slice(type_: str, *path: str) -> slice:
     start = 0
     for index in map(int, path):
         inside = members(type_) or ()
