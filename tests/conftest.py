@@ -171,6 +171,13 @@ def any_wave(request):
 
 
 @pytest.fixture
+def simulated():
+    """For what only the simulator does, or only one target has, even with `--gpu`."""
+    with simulate("gfx942"):
+        yield
+
+
+@pytest.fixture
 def one_target(request):
     """For what is alike on all targets."""
     yield from _launching(request)

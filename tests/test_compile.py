@@ -76,7 +76,7 @@ def test_a_tile_cannot_leave_a_loops_rehearsal_in_a_cache(one_target):
 
 
 @pytest.mark.parametrize("function", [numba.njit(lambda x: x + 1), first_lane(ck.int32)])
-def test_numba_is_called_from_a_helper_but_not_from_an_unmarked_property(function, one_target):
+def test_numba_is_called_from_a_helper_but_not_from_an_unmarked_property(function, simulated):
     class Lane:
         @property
         def mapped(self):

@@ -141,7 +141,7 @@ def indexing_by_a_byte(out, n):
         (indexing_by_a_byte, np.int32, "640 wraps in uint8"),
     ],
 )
-def test_the_simulator_stops_where_one_is_cut(function, dtype, pattern):
+def test_the_simulator_stops_where_one_is_cut(function, dtype, pattern, simulated):
     with refused(pattern, function):
         ck.tile_kernel(function)[1](np.zeros(64, dtype), 100_000)
 

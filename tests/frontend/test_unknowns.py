@@ -242,7 +242,7 @@ def test_a_helper_is_watched_however_it_is_called(route):
         staged(route)
 
 
-def test_a_helpers_text_is_printed_with_its_values(capsys):
+def test_a_helpers_text_is_printed_with_its_values(capsys, simulated):
     def helper(t, n):
         print(f"{n=}", {"n": n})
         return 0

@@ -55,6 +55,8 @@ def assert_as_simulated(target, functions, dtypes, x, y):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_exact_operations(target, dtype):
     def call(name):
+        if name == "power":  # The simulator refuses an integer's negative powers.
+            return lambda base, exponent: base ** ck.maximum(exponent, 0)
         return lambda *tiles: getattr(np, name)(*tiles[: OPERATIONS[name].arity]).astype(dtype)
 
     names = [name for name in test_arithmetic.EXACT if kind_of(dtype) in OPERATIONS[name].kinds]

@@ -214,7 +214,7 @@ def test_numba_hips_device_functions_and_overloads():
     np.testing.assert_allclose(got, np.logaddexp(0, 2 * X) + [gelu(x) for x in X], rtol=1e-5)
 
 
-def test_an_exception_of_numbas_own_stops_the_simulator(one_target):
+def test_an_exception_of_numbas_own_stops_the_simulator(simulated):
     @njit
     def count(step):
         return len(range(0, 10, step))

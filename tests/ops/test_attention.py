@@ -98,7 +98,7 @@ def test_what_surrounds_the_arrays_is_neither_read_nor_written(target, seq_k):
 
 
 @pytest.mark.parametrize("seq_q, blocks", [(1, 4), (50, 8)])
-def test_a_group_with_few_queries_shares_its_blocks(one_target, launched, seq_q, blocks):
+def test_a_group_with_few_queries_shares_its_blocks(simulated, launched, seq_q, blocks):
     q, k, v = inputs(seq_q, 70, 32, heads=(6, 2), batch=2)
     out = np.full((2, seq_q, 6, 32), np.nan, np.float16).swapaxes(1, 2)
     check(q, k, v, out)

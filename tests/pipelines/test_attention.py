@@ -91,7 +91,7 @@ def test_infinities_and_nans_stay_in_their_rows(target):
     assert np.isnan(check(q, k, v)).any(1).nonzero()[0].tolist() == [3, 133]
 
 
-def test_a_row_rounds_alike_whatever_its_neighbours_do(one_target):
+def test_a_row_rounds_alike_whatever_its_neighbours_do(simulated):
     q, k, v = inputs(300)
     k[:, 0], q[:, 0] = np.arange(300) / 4, 0.1
     alone = check(q, k, v)

@@ -309,7 +309,7 @@ def through_two_views(x, y, *, barrier):
     store(y, ck.load_tile(octets, rows((64, 128), 2, y.dtype).permuted((1, 0))))
 
 
-def test_a_second_view_sees_the_same_bytes_and_the_same_races(one_target):
+def test_a_second_view_sees_the_same_bytes_and_the_same_races(simulated):
     x, y = data(), np.zeros((128, 64), np.uint8)
     through_two_views[1](x, y, barrier=True)
     assert np.array_equal(y.ravel(), x.view(np.uint8).ravel())

@@ -68,7 +68,7 @@ def spanning_too_much(x, n):
 @pytest.mark.parametrize(
     "function, pattern", [(moving_too_far, "must stay within"), (spanning_too_much, "spans 75")]
 )
-def test_the_simulator_checks_the_limits(function, pattern):
+def test_the_simulator_checks_the_limits(function, pattern, simulated):
     with refused(pattern, function):
         ck.tile_kernel(function)[1](np.ones(64, np.int32), 2**30)
 
