@@ -1,6 +1,9 @@
 # Each target works alone on a fresh clone: it makes .venv first.
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of what torch installs is never imported, so Python compiles and keeps only what is.
+INSTALL := $(BIN)/pip install -q --no-compile -e
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api
 
@@ -8,7 +11,7 @@ demo: .venv/ready
 	$(BIN)/python examples/gemm.py
 
 test: .venv/has-test .venv/has-torch
-	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -26,9 +29,9 @@ api:
 .venv/ready: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("cktile_jit needs Python 3.11 or newer: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+	$(INSTALL) .
 	@touch $@
 
 .venv/has-%: .venv/ready
-	$(BIN)/pip install -q -e ".[$*]"
+	$(INSTALL) ".[$*]"
 	@touch $@
