@@ -30,7 +30,7 @@ from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
 _DTYPES = DTypes("float16", "bfloat16", "float32")
 #: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
-_LEAST_SCALE = float(np.finfo(np.float32).tiny)
+LEAST_SCALE = float(np.finfo(np.float32).tiny)
 _GREATEST_SCALE = float(np.finfo(np.float32).max) * math.log(2)
 #: From how many keys on a few queries are worth several blocks, and a launch to merge them.
 _SPLIT_FROM = 1024
@@ -168,7 +168,7 @@ def _sign_and_rate(given: float | None, dim: int) -> tuple[int, np.float32]:
             f"`scale` of attention is {scale:g}, but scores are float32; "
             f"keep it within {_GREATEST_SCALE:.2g} of zero"
         )
-    sign = 0 if abs(scale) < _LEAST_SCALE else -1 if scale < 0 else 1
+    sign = 0 if abs(scale) < LEAST_SCALE else -1 if scale < 0 else 1
     return sign, np.float32(abs(scale) * math.log2(math.e) if sign else 1)
 
 

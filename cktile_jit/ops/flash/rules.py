@@ -5,17 +5,14 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cktile_jit.ops.flash.call import rounded_up
+from cktile_jit.ops.flash.call import LEAST_SCALE, rounded_up
 from cktile_jit.pipelines import copied_width
 from cktile_jit.runtime.arrays import describe
 
-#: How many of the fields of `Rules` are arrays, and how many are arguments of the kernels.
-ARRAYS, TERMS = 11, 17
+#: How many of the fields of `Rules` are arrays.
+ARRAYS = 11
 #: How many arrays a function of the scores may look values up in.
 TABLES = 4
-_LEAST_SCALE = float(np.finfo(np.float32).tiny)
 _WIDEST_WINDOW = 2**30
 
 
@@ -121,7 +118,7 @@ class Rules(NamedTuple):
             self.right >= 0,
             self.from_end,
             self.cap > 0,
-            adds or self.cap > 0 or bool(self.program) or not _LEAST_SCALE <= scale <= 1,
+            adds or self.cap > 0 or bool(self.program) or not LEAST_SCALE <= scale <= 1,
             self.mask is not None and describe(self.mask).strides[2] == 0,
             max(k.shape[2], 1) if self._is_paged else 0,
             self.program,

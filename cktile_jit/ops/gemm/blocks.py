@@ -14,7 +14,7 @@ from cktile_jit.runtime.jobs import Shape
 
 #: The blocks of MX and of DeepSeek-V3, which need not divide their axis.
 _USUAL_LENGTHS = 32, 128
-_SHORTEST_GROUP = 16
+_SHORTEST_BLOCK = 16
 
 
 def formats_of(
@@ -55,7 +55,7 @@ def _block_of(side: int, shape: Shape, scale: Shape, stated: Any) -> tuple[int, 
         return None
     rows, columns = map(_length_of, shape[-2:], scale[-2:], stated or (0, 0))
     return (
-        (rows, columns) if rows and columns and (columns, rows)[side] >= _SHORTEST_GROUP else None
+        (rows, columns) if rows and columns and (columns, rows)[side] >= _SHORTEST_BLOCK else None
     )
 
 
@@ -67,7 +67,7 @@ def _length_of(length: int, count: int, stated: int | None) -> int | None:
         return WHOLE if count == length else None
     block = stated or 1 << (-(-length // count) - 1).bit_length()
     even, rest = divmod(length, count)
-    is_unclear = not rest and even % _SHORTEST_GROUP == 0 and not is_power_of_two(even)
+    is_unclear = not rest and even % _SHORTEST_BLOCK == 0 and not is_power_of_two(even)
     if stated is None or (is_unclear and not stated and block not in _USUAL_LENGTHS):
         return None
     return block if -(-length // block) == count else None
