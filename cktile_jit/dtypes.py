@@ -74,20 +74,23 @@ _NIBBLES = DTypes("int4", "uint4", "float4_e2m1fn")
 _NAMES = ("bool", *SIGNED.names, *UNSIGNED.names, *FLOATS.names)
 
 
-class _ByName(Mapping[str, DType]):
-    def __getitem__(self, name: str) -> DType:
-        if name not in _NAMES:
-            raise KeyError(name)
-        return _named(name)
+class DTypeTable(Mapping[Any, DType]):
+    """Types under any keys, given by name. Each is made when it is looked up."""
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(_NAMES)
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        self._names = names
+
+    def __getitem__(self, key: Any) -> DType:
+        return _named(self._names[key])
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(_NAMES)
+        return len(self._names)
 
 
-BY_NAME: Mapping[str, DType] = _ByName()
+BY_NAME = DTypeTable({name: name for name in _NAMES})
 
 
 @cache

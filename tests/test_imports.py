@@ -18,6 +18,12 @@ x = np.empty((64, 64), np.float16)
 gemm_kernel.compile(x, x, x, block=(32, 32, 32), waves=(1, 1), target="sm_90")
 ck.GemmPipeline
 """
+SIMULATE = """
+import numpy as np
+from examples.gemm import gemm
+with ck.simulate("gfx942"):
+    gemm(*np.ones((3, 8, 8), np.float16), block=(64, 64, 32))
+"""
 LOAD = """
 import numpy as np
 x = np.empty((8, 16), np.float32)
@@ -29,9 +35,10 @@ ck.load_kernel("tests/runtime/saved_v1/scale").program.kernargs(x, x, 2.0)
     "program, needless",
     [
         (GEMM, {"ml_dtypes", "cktile_jit.numba_bridge.target", "cktile_jit.sim"}),
+        (SIMULATE, {"ml_dtypes"}),
         (LOAD, {"ml_dtypes", "numba", "llvmlite"}),
     ],
-    ids=["a float16 GEMM", "a saved kernel"],
+    ids=["a float16 GEMM", "its simulation", "a saved kernel"],
 )
 def test_needless_modules_are_not_imported(program, needless):
     script = f"import sys, cktile_jit as ck\n{program}\nprint(*sys.modules)"

@@ -14,14 +14,16 @@ from numba.core.typing.templates import builtin_registry
 def is_numba_function(candidate: Any) -> bool:
     """Whether calls to it with run-time arguments are Numba's to compile."""
     if isinstance(candidate, FunctionType):
-        return candidate in _overloaded(len(builtin_registry.globals))
+        return not is_numbas_own(candidate) and candidate in _overloaded(
+            len(builtin_registry.globals)
+        )
     return isinstance(candidate, _Intrinsic | Dispatcher)
 
 
 @lru_cache(maxsize=1)
 def _overloaded(registrations: int) -> frozenset[FunctionType]:
     known = (value for value, _ in builtin_registry.globals[:registrations])
-    return frozenset(f for f in known if isinstance(f, FunctionType) and not is_numbas_own(f))
+    return frozenset(f for f in known if isinstance(f, FunctionType))
 
 
 def is_numbas_own(function: FunctionType) -> bool:

@@ -6,9 +6,10 @@ Sections are those of AMD's ISA manuals. What is `disputed` is modelled by its b
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from cktile_jit.dtypes import DType, bfloat16, float16
+from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.targets import Target
 
 
@@ -30,7 +31,7 @@ class Family(NamedTuple):
     #: The cache policy of a buffer access that goes past the caches.
     bypass_policy: int | None = None
     #: With A and B of these types, a matrix instruction flushes subnormals in A, B, C and D.
-    flushing_products: tuple[DType, ...] = ()
+    flushing_products: Sequence[DType] = ()
 
 
 # Atomics flush by CDNA2 9.5.2, CDNA3 and CDNA4 9.2.2 and RDNA3 13.2, but LLVM's feature tables
@@ -41,7 +42,7 @@ class Family(NamedTuple):
 #
 # Products flush by CDNA2 7.1, and do not by CDNA3 7.3 and CDNA4 7.4. The RDNA manuals do not say.
 FAMILIES = {
-    "cdna2": Family(YES, UNLIKELY, _GLC, flushing_products=(float16, bfloat16)),
+    "cdna2": Family(YES, UNLIKELY, _GLC, flushing_products=DTypes("float16", "bfloat16")),
     "cdna3": Family(LIKELY, UNLIKELY, _SC0_SC1),
     "cdna4": Family(LIKELY, LIKELY, _SC0_SC1),
     "rdna3": Family(LIKELY, YES, _GLC),

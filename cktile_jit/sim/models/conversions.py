@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from cktile_jit import dtypes
-from cktile_jit.dtypes import DType, bit_width, float_limits
+from cktile_jit.dtypes import DType, DTypeTable, bit_width, float_limits
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import arithmetic
 from cktile_jit.sim.routines.floats import double_bits
 
-_FNUZ = {"fp8": dtypes.float8_e4m3fnuz, "bf8": dtypes.float8_e5m2fnuz}
-_OCP = {"fp8": dtypes.float8_e4m3fn, "bf8": dtypes.float8_e5m2}
+_FNUZ = DTypeTable({"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"})
+_OCP = DTypeTable({"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"})
 _EIGHT_BIT_FLOATS = {"cdna3": _FNUZ, "cdna4": _OCP, "rdna4": _OCP}
 
 
@@ -38,7 +38,7 @@ def narrow_to_fp8(program: Program, call: Call, name: str) -> list[Register]:
 
 
 _WIDE = {"f32": "float", "f16": "half", "bf16": "bfloat"}
-_ON_NVIDIA = {"e4m3": dtypes.float8_e4m3fn, "e5m2": dtypes.float8_e5m2}
+_ON_NVIDIA = DTypeTable({"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"})
 
 
 def _double(program: Program, operand: Typed) -> Register:

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from cktile_jit import dtypes
-from cktile_jit.dtypes import DType
+from cktile_jit.dtypes import DType, DTypeTable
 from cktile_jit.errors import TileError
 from cktile_jit.sim.ir import bits_of, members, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, model
@@ -19,14 +18,16 @@ from cktile_jit.sim.routines.control import call_python, require_all_lanes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_DTYPES = {
-    "i1": dtypes.bool_,
-    **{f"i{dtypes.bit_width(dtype)}": dtype for dtype in dtypes.SIGNED},
-    "half": dtypes.float16,
-    "bfloat": dtypes.bfloat16,
-    "float": dtypes.float32,
-    "double": dtypes.float64,
-}
+_DTYPES = DTypeTable(
+    {
+        "i1": "bool",
+        **{f"i{bits}": f"int{bits}" for bits in (4, 8, 16, 32, 64)},
+        "half": "float16",
+        "bfloat": "bfloat16",
+        "float": "float32",
+        "double": "float64",
+    }
+)
 
 
 def instruction_model(name: str, *, cross_lane: bool = False) -> Callable[[Function], Function]:

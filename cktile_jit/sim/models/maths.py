@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial, reduce
 
-from cktile_jit.dtypes import bfloat16
+from cktile_jit import dtypes
 from cktile_jit.sim.ir import members, register_bytes, scalars
 from cktile_jit.sim.models.registry import Call, UnmodelledError, model
 from cktile_jit.sim.native import call, emit
@@ -61,7 +61,9 @@ def fuse_bfloat16(program: Program, call: Call) -> list[Register]:
         size = compute("llvm.maximum", compute("llvm.fabs", c), least)
         raised = compute("llvm.copysign", size, c)
         addend = arithmetic.choose(program, compute("fcmp oeq", c, 0), c, raised)
-        results.append(arithmetic.from_double(program, compute("fadd", product, addend), bfloat16))
+        results.append(
+            arithmetic.from_double(program, compute("fadd", product, addend), dtypes.bfloat16)
+        )
     return results
 
 

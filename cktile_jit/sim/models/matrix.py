@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cktile_jit import dtypes
-from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.dtypes import DType, DTypes, DTypeTable, bit_width
 from cktile_jit.sim.families import family_of
 from cktile_jit.sim.models.conversions import eight_bit_float
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
@@ -26,16 +26,18 @@ from cktile_jit.sim.routines.product import SCALE_BLOCK, Fragment, Shape, flushe
 #: For each slot and lane, a row-major index into a matrix.
 Indices: TypeAlias = NDArray[np.int64]
 
-_DTYPES = {
-    "f16": dtypes.float16,
-    "bf16": dtypes.bfloat16,
-    **dict.fromkeys(("f32", "xf32", "tf32"), dtypes.float32),
-    "f64": dtypes.float64,
-    **dict.fromkeys(("i8", "s8"), dtypes.int8),
-    "u8": dtypes.uint8,
-    "i32": dtypes.int32,
-}
-_F8F6F4 = {0: dtypes.float8_e4m3fn, 1: dtypes.float8_e5m2, 4: dtypes.float4_e2m1fn}
+_DTYPES = DTypeTable(
+    {
+        "f16": "float16",
+        "bf16": "bfloat16",
+        **dict.fromkeys(("f32", "xf32", "tf32"), "float32"),
+        "f64": "float64",
+        **dict.fromkeys(("i8", "s8"), "int8"),
+        "u8": "uint8",
+        "i32": "int32",
+    }
+)
+_F8F6F4 = DTypeTable({0: "float8_e4m3fn", 1: "float8_e5m2", 4: "float4_e2m1fn"})
 
 
 def _along(slots: int, lanes: int, width: int, run: int) -> tuple[Indices, Indices]:
@@ -153,7 +155,7 @@ def scaled_mfma(program: Program, call: Call, square: str, k: str) -> list[Regis
     return _product(program, call, shape, operands, types, indices)
 
 
-_WMMA_INTEGERS = {"iu8": (dtypes.uint8, dtypes.int8), "iu4": (dtypes.uint4, dtypes.int4)}
+_WMMA_INTEGERS = {"iu8": DTypes("uint8", "int8"), "iu4": DTypes("uint4", "int4")}
 
 
 @model(

@@ -9,8 +9,7 @@ import re
 
 import numpy as np
 
-from cktile_jit import dtypes
-from cktile_jit.dtypes import DType, bit_width
+from cktile_jit.dtypes import DType, DTypeTable, bit_width
 from cktile_jit.sim.models.matrix import nvidia_indices
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
@@ -19,16 +18,18 @@ from cktile_jit.sim.routines.control import require_all_lanes, require_whole_war
 from cktile_jit.sim.routines.lds_operands import Operand
 from cktile_jit.sim.routines.product import Fragment, Shape
 
-_DTYPES = {
-    "f16": dtypes.float16,
-    "bf16": dtypes.bfloat16,
-    "e4m3": dtypes.float8_e4m3fn,
-    "e5m2": dtypes.float8_e5m2,
-    "s8": dtypes.int8,
-    "u8": dtypes.uint8,
-    "f32": dtypes.float32,
-    "s32": dtypes.int32,
-}
+_DTYPES = DTypeTable(
+    {
+        "f16": "float16",
+        "bf16": "bfloat16",
+        "e4m3": "float8_e4m3fn",
+        "e5m2": "float8_e5m2",
+        "s8": "int8",
+        "u8": "uint8",
+        "f32": "float32",
+        "s32": "int32",
+    }
+)
 _ROWS = 16
 #: The machine's matrices hold this many columns at a time.
 _COLUMNS = 64

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cktile_jit.dtypes import DType, bfloat16, float16
+from cktile_jit.dtypes import DType, DTypeTable
 from cktile_jit.sim.ir import FLOAT_BITS, bits_of, register_bytes
 from cktile_jit.sim.native import Value, call, emit, load, select
 from cktile_jit.sim.program import Program, Register
@@ -20,7 +20,7 @@ LIBRARY = "exp exp2 log log2 log10 sin cos tan tanh pow ldexp frexp"
 #: Hosts do these one lane at a time, so wider vectors would only take longer to compile.
 _SCALAR = {"frem", *DIVISIONS, *(f"llvm.{name}" for name in LIBRARY.split())}
 #: Computed as doubles, which hold enough bits for one operation to round as if it were exact.
-_WIDENED = {"half": float16, "bfloat": bfloat16}
+_WIDENED = DTypeTable({"half": "float16", "bfloat": "bfloat16"})
 
 
 def decode(bits: Value, scalar: str) -> Value:

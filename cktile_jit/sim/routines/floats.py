@@ -9,11 +9,10 @@ import struct
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from cktile_jit.dtypes import DType, bit_width, float32
+from cktile_jit.dtypes import DType, bit_width, float32, float_limits
 from cktile_jit.sim.native import Value, select
 
 _MANTISSA, _BIAS = 52, 1023
@@ -34,7 +33,7 @@ def value_table(dtype: DType) -> NDArray[np.float64]:
 
 def flush(bits: Value, dtype: DType) -> Value:
     """The bits of a float, or if it is subnormal, those of the zero of its sign."""
-    info, top = ml_dtypes.finfo(dtype), bit_width(dtype) - 1
+    info, top = float_limits(dtype), bit_width(dtype) - 1
     exponent = bits & ((1 << info.nexp) - 1 << info.nmant)
     return select(exponent == 0, bits >> top << top, bits)
 
@@ -45,7 +44,7 @@ def flush_float(number: Value) -> Value:
 
 def widen(code: Value, dtype: DType) -> Value:
     """The double that a float16 or bfloat16 `code` stands for."""
-    info = ml_dtypes.finfo(dtype)
+    info = float_limits(dtype)
     magnitude = code & 0x7FFF
     exponent, aligned = magnitude >> info.nmant, magnitude << _MANTISSA - info.nmant
     steps = magnitude.resized(32).cast("sitofp", "double")
@@ -60,7 +59,7 @@ def widen(code: Value, dtype: DType) -> Value:
 
 def narrow(number: Value, dtype: DType) -> Value:
     """The code of a double, rounded to nearest even. What overflows becomes infinity, or NaN."""
-    info, width = ml_dtypes.finfo(dtype), bit_width(dtype)
+    info, width = float_limits(dtype), bit_width(dtype)
     largest, overflow, nan, negative_zero = (
         np.array([info.max, np.inf, np.nan, -0.0]).astype(dtype).view(f"u{dtype.itemsize}").tolist()
     )
