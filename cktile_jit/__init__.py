@@ -11,6 +11,10 @@ from cktile_jit.collector import collecting_afterwards
 from cktile_jit.forks import delaying_forks
 
 if TYPE_CHECKING:
+    from cktile_jit import intrinsics as intrinsics
+    from cktile_jit import ops as ops
+    from cktile_jit import pipelines as pipelines
+    from cktile_jit import timing as timing
     from cktile_jit._api import *  # noqa: F403
 else:
     # Names are imported on first use, so that layouts can be used without loading the compiler.

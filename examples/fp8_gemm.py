@@ -51,12 +51,12 @@ def dequantise(elements, scale, block):
 
 def main():
     rng = np.random.default_rng(0)
-    x = quantise(rng.standard_normal((100, 336), np.float32), X_BLOCK)
-    w = quantise(rng.standard_normal((200, 336), np.float32), W_BLOCK)
-    expected = dequantise(*x, X_BLOCK) @ dequantise(*w, W_BLOCK).T
-    error = np.abs(fp8_gemm(*x, *w) - expected).max() / np.abs(expected).max()
+    x, x_scale = quantise(rng.standard_normal((100, 336), np.float32), X_BLOCK)
+    w, w_scale = quantise(rng.standard_normal((200, 336), np.float32), W_BLOCK)
+    expected = dequantise(x, x_scale, X_BLOCK) @ dequantise(w, w_scale, W_BLOCK).T
+    error = np.abs(fp8_gemm(x, x_scale, w, w_scale) - expected).max() / np.abs(expected).max()
     assert error < 1e-3, error
-    print(f"100x200x336 {x[0].dtype} GEMM matches NumPy, to {error:.1e} of the largest element")
+    print(f"100x200x336 {x.dtype} GEMM matches NumPy, to {error:.1e} of the largest element")
 
 
 if __name__ == "__main__":

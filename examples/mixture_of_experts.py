@@ -93,7 +93,8 @@ def expand_kernel(x, tokens, w, ends, hidden, *, block, experts):
 def combine_kernel(results, rows, weights, out, *, top):
     """Each token's weighted sum of its experts' results."""
     lanes = ck.coalesced_distribution((TOKENS_TILE, 128), out.dtype, WAVES)
-    first, column, total = ck.block_id(0) * TOKENS_TILE, ck.block_id(1) * 128, 0
+    first, column = ck.block_id(0) * TOKENS_TILE, ck.block_id(1) * 128
+    total = ck.full(lanes, 0, ck.float32)
     for rank in ck.static_range(top):
         row, weight = (
             ck.load_tile(window(view(each)[:, rank], lanes.reduced(1), first))

@@ -98,5 +98,6 @@ for loop in (plain, prefetched, ping_pong):
         gemm.launch((1, 1), a, b, c, loop=loop)
     assert np.array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T)
     timing = run.launches[0].kernel.report().timing
+    assert timing is not None  # A kernel with no loop has none.
     timelines[loop.__name__] = timing.timeline(passes=2)
     print(f"{loop.__name__}, {timelines[loop.__name__]}\n")
