@@ -15,10 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _LIBRARIES = sys.stdlib_module_names | {"cktile_jit", "numba", "llvmlite", "numpy", "torch"}
+READY_MADE = "cktile_jit.ops", "cktile_jit.pipelines", "cktile_jit.torch.kernels"
 #: Kernels that live in the package are written as a user's are, and are treated alike.
-_OWN_KERNELS = tuple(
-    f"cktile_jit.{name}" for name in ("examples", "ops", "pipelines", "selftest", "torch.kernels")
-)
+_OWN_KERNELS = *READY_MADE, "cktile_jit.examples", "cktile_jit.selftest"
 #: By the ids of their code, which is slow to hash.
 _kernel_boundaries: set[int] = set()
 _transparent: set[int] = set()

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-from cktile_jit.errors import is_library_module
+from cktile_jit.errors import READY_MADE, is_library_module
 
 OURS = "cktile_jit"
 
@@ -35,7 +35,7 @@ def has_fixed_code(thing: Any) -> bool:
 
 def is_ready_made(module: Any) -> bool:
     """Whether a module of this name is staged as a user's is, but keeps state only in instances."""
-    return str(module).startswith(("cktile_jit.ops", "cktile_jit.pipelines"))
+    return str(module).startswith(READY_MADE)
 
 
 def is_third_party(thing: Any) -> bool:

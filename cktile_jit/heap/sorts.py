@@ -83,7 +83,9 @@ MAX_CHEAP_BYTES = 2**20
 _VALUES = (int, float, complex, str, bytes)
 _ATOMS = (
     *(bool, type(None), range, np.generic, np.dtype, CodeType, FrameType),
-    *(MemberDescriptorType, GetSetDescriptorType, type(...), type(NotImplemented)),
+    *(type(...), type(NotImplemented)),
+    # The last is that of a named tuple's fields.
+    *(MemberDescriptorType, GetSetDescriptorType, type(Slot.owner)),
     # A kernel's body may write to these or wait for them. That is no state of the kernel's.
     *(io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLock())),
     *(threading.Event, threading.Barrier, threading.Condition, threading.Semaphore),

@@ -285,12 +285,16 @@ def watch_data(roots: list[Root]) -> Watches:
 
 
 _recent: dict[int, Fingerprint] = {}
+#: A flag is not its own key, since it equals an integer.
+_FLAGS = Fingerprint(False).key, Fingerprint(True).key
 
 
 def key_of(value: Any) -> Hashable:
     """A JIT-time value's key, without another walk if the same object came by lately."""
     if type(value) in PLAIN:
         return value
+    if type(value) is bool:
+        return _FLAGS[value]
     if type(value) is tuple and PLAIN.issuperset(map(type, value)):
         return value
     fingerprint = _recent.get(id(value))

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import types
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -324,3 +325,17 @@ def test_an_edit_elsewhere_in_the_file_does_no_harm(tmp_path):
     module = load_module(tmp_path / "edited.py", FACTORY)
     (tmp_path / "edited.py").write_text(FACTORY + "OTHER = 1\n")
     assert launched(None, module.make()) == 1
+
+
+class Lengths(NamedTuple):
+    rows: int
+    columns: int
+
+
+def test_a_named_tuple_leaves_a_launch_nothing_to_summarise():
+    @ck.tile_kernel
+    def area(out):
+        lengths = Lengths(2, 3)
+        ck.store_scalar(out, 0, lengths.rows * lengths.columns)
+
+    assert not area.compile(np.zeros(1, np.int32)).watches.summaries
