@@ -19,9 +19,9 @@ from cktile_jit.ops.flash.rules import TABLES
 _ARGUMENTS = 5
 #: By each of torch's names for an operation.
 _NAMES = {
-    **{name: name for name in (*OPERATIONS, "where", "clamp", "getitem", "to")},
-    **{f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or", "xor")},
-    **dict.fromkeys(("logical_not", "bitwise_not"), "invert"),
+    **{name: name for name in (*OPERATIONS, "where", "masked_fill", "clamp", "getitem", "to")},
+    **{f"bitwise_{name}": name for name in ("and", "or", "xor")},
+    "bitwise_not": "invert",
     **dict.fromkeys(("div", "true_divide"), "truediv"),
     "floor_divide": "floordiv",
     "remainder": "mod",
@@ -72,6 +72,10 @@ class _Tape(torch.overrides.TorchFunctionMode):
                 f"`score_mod` uses `{function.__name__}`{' with keywords' * bool(named)}, which "
                 f"kernels lack; use `torch.where` to choose, and clamp, {', '.join(OPERATIONS)}"
             )
+        if name == "masked_fill":
+            return self.apply("where", args[1], args[2], args[0])
+        if name == "where" and function is not torch.where:  # The method of the first choice
+            return self.apply("where", args[1], args[0], args[2])
         return self.apply(name, *(args[::-1] if is_swapped else args))
 
     def apply(self, name: str, *operands: Any) -> Any:

@@ -33,7 +33,15 @@ def curves(score, b, h, i, j):
     return bent - (i - j) % 7 // 2 * torch.exp2(-(h + 1.0)) + j / 64
 
 
-@pytest.mark.parametrize("score_mod", [documents, curves])
+def masks(score, b, h, i, j):
+    """Methods take their operands in another order, and any number but 0 is true."""
+    document = DOCUMENTS[b, j]
+    score = score.where(j <= i, -3.0).masked_fill(torch.logical_not(document), 1.0)
+    score = score + torch.logical_and(j + 1, document) - 2 * torch.logical_xor(i % 4, document)
+    return score * (2 - torch.logical_or(i % 3 / 2, document).float())
+
+
+@pytest.mark.parametrize("score_mod", [documents, curves, masks])
 def test_a_function_of_scores_and_positions(one_target, score_mod):
     attend = partial(ours.flex_attention, score_mod=score_mod, enable_gqa=True)
     assert_same(attend, partial(reference, score_mod), inputs(dtype=torch.float32), 1e-4)
@@ -44,9 +52,10 @@ def test_in_a_compiled_graph(one_target):
     assert_same(graph, partial(reference, documents), inputs(dtype=torch.float32), 1e-4)
 
 
-def test_operations_and_methods_compile(one_target):
+@pytest.mark.parametrize("score_mod", [curves, masks])
+def test_operations_and_methods_compile(one_target, score_mod):
     def attend(*qkv):
-        return ours.flex_attention(*qkv, curves, enable_gqa=True, return_lse=True)
+        return ours.flex_attention(*qkv, score_mod, enable_gqa=True, return_lse=True)
 
     tensors = inputs(dtype=torch.float32)
     assert all(map(torch.equal, compiled(attend)(*tensors), attend(*tensors)))

@@ -58,6 +58,10 @@ OPERATIONS = {
         name: Operation(getattr(operator, f"__{name}__"))
         for name in ("floordiv", "and", "or", "xor", "invert", "lt", "le", "eq", "ne", "ge", "gt")
     },
+    "logical_and": Operation(lambda a, b: (a != 0) & (b != 0)),
+    "logical_or": Operation(lambda a, b: (a != 0) | (b != 0)),
+    "logical_xor": Operation(lambda a, b: (a != 0) ^ (b != 0)),
+    "logical_not": Operation(lambda a: a == 0),
 }
 
 
