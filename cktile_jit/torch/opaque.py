@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
+from uuid import uuid4
 
+import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cktile_jit.runtime import dry_run, target_for
@@ -61,7 +64,14 @@ def call(ready: Callable[..., Any], check: Any, given: dict[str, Any], what: str
     )
     if torch.compiler.is_dynamo_compiling() and not all(map(_pin, constants)):
         return untraced(ready, *given.values())
-    return _operator(_remember(ready, check, what, kinds, *constants), tensors, numbers)
+    if torch.compiler.is_dynamo_compiling() or get_proxy_mode():
+        return _operator(_remember(ready, check, what, kinds, *constants), tensors, numbers)
+    # No graph will repeat this call. It is only watched, as by a counter of flops.
+    _forms[key := str(uuid4())] = _Form(ready, check, what, kinds, tuple(constants))
+    try:
+        return _operator(key, tensors, numbers)
+    finally:
+        del _forms[key]
 
 
 def unfollowed(ready: Callable[..., Any], check: Any, given: dict[str, Any]) -> Any:
@@ -104,9 +114,17 @@ def _kind(x: Any) -> str:
 
 @when_compiled
 def _remember(ready: Any, check: Any, what: str, kinds: str, *constants: Any) -> str:
-    key = f"{check.__module__}.{check.__name__} {kinds} {constants}"
+    key = f"{check.__module__}.{check.__name__} {kinds} {_label(constants)}"
     _forms[key] = _Form(ready, check, what, kinds, constants)
     return key
+
+
+def _label(constant: Any) -> str:
+    """A value goes by its text, and an object by its address, which the form keeps in use."""
+    if isinstance(constant, tuple | list):
+        return f"({', '.join(map(_label, constant))})"
+    is_value = isinstance(constant, int | float | str | np.dtype | torch.dtype | None)
+    return repr(constant) if is_value else f"{constant!r} at {id(constant):#x}"
 
 
 class _Eager(torch.autograd.Function):

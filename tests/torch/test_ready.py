@@ -15,6 +15,7 @@ import cktile_jit as ck
 from cktile_jit.runtime import describe
 from cktile_jit.runtime.following import guard_unfollowed
 from cktile_jit.runtime.guards import Guards
+from cktile_jit.torch import opaque
 from tests.support.gradients import assert_same, compiled, randn
 
 pytestmark = pytest.mark.usefixtures("one_target")
@@ -157,6 +158,35 @@ def test_a_graph_tells_closures_apart():
     for factor in (2, 3):
         torch.testing.assert_close(graph(times(factor)), a @ b * factor)
         torch.testing.assert_close(wrapped(times(factor)), a @ b * factor)
+
+
+class Times:
+    def __init__(self, factor):
+        self.factor = factor
+
+    def __call__(self, tile):
+        return tile * self.factor
+
+    def __repr__(self):
+        return "Times"
+
+
+@pytest.mark.parametrize("trace", [compiled, make_fx])
+def test_a_graph_tells_apart_epilogues_that_print_alike(trace):
+    a, b = randn((8, 16), (16, 16))
+    epilogues = Times(2), Times(3)
+    graph = trace(lambda a: [ck.ops.matmul(a, b, epilogue=each) for each in epilogues])
+    results = graph(a) if trace is compiled else graph(a)(a)
+    torch.testing.assert_close(list(results), [a @ b * 2, a @ b * 3])
+
+
+def test_a_call_that_is_only_watched_is_not_kept():
+    a, b = randn((8, 16), (16, 16))
+    before = len(opaque._forms)
+    with FlopCounterMode(display=False):
+        result = ck.ops.matmul(a, b, epilogue=lambda tile: tile * 2)
+    torch.testing.assert_close(result, a @ b * 2)
+    assert len(opaque._forms) == before
 
 
 def test_a_graph_has_the_type_of_an_integer_product():
