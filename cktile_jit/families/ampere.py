@@ -68,6 +68,7 @@ FAMILY = Family(
                 _backward(4, 16, 16, IN_LDS, apart=True, pad=0),
             ),
         },
-        rows=plain_rows(64, (128, 512)),
+        # Left alone, ptxas takes more registers than two blocks of a backward pass can have.
+        rows=plain_rows(64, (128, 512))._replace(backward_waves=4),
     ),
 )

@@ -138,6 +138,8 @@ class RowLimits(NamedTuple):
     long: Chunking
     longest: Chunking
     part: Chunking
+    #: The waves of a SIMD that a norm's backward pass must leave registers for, if any.
+    backward_waves: int = 0
 
 
 #: By the greatest head size: the tile for dQ, and that for dK and dV.
@@ -197,4 +199,5 @@ def small_tiles(k_bytes: int, stages: int) -> tuple[GemmTile, ...]:
 
 def plain_rows(lane_bytes: int, threads: tuple[int, int]) -> RowLimits:
     """Rows of up to 128 KiB stay in registers, and no longer one is kept in LDS."""
-    return RowLimits(lane_bytes, threads, 2**17, *[Chunking(512, 2**14)] * 3)
+    chunking = Chunking(512, 2**14)
+    return RowLimits(lane_bytes, threads, 2**17, chunking, chunking, chunking)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import cktile_jit as ck
 from cktile_jit.ops.rows.config import RowConfig, compute_type
+from cktile_jit.ops.rows.lanes import across_lanes, row_distribution
 from cktile_jit.ops.scalars import is_given
 from cktile_jit.pipelines import VECTOR_BYTES
 
@@ -48,19 +49,12 @@ class Rows:
     @property
     def distribution(self) -> ck.Distribution:
         """That of a chunk."""
-        return self._distribution(self.config.width, self._vector)
-
-    def _distribution(self, width: int, vector: int) -> ck.Distribution:
-        rows, lanes = self.config.rows, self.config.lanes
-        columns = {"repeat": width // (lanes * vector), "lane": lanes, "vector": vector}
-        return ck.named_distribution(
-            hs=({"row": rows}, columns), ps=[("row", "lane")], ys=("repeat", "vector")
-        )
+        return row_distribution(self.config, self.config.width, self._vector)
 
     def _traits(self, view: ck.TensorView) -> ck.LoadStoreTraits:
         width = self.config.width
         return ck.load_store_traits(
-            self._window(view, 0, width), self._distribution(width, self.widest)
+            self._window(view, 0, width), row_distribution(self.config, width, self.widest)
         )
 
     def _window(self, view: ck.TensorView, column: Any, width: int) -> ck.TileWindow:
@@ -126,10 +120,7 @@ class Rows:
         return self.fold(sums, ck.add)
 
     def across_lanes(self, op: Any, *values: Any) -> Sequence[Any]:
-        """Reduce each of the scalars over its row's lanes. Stacked, they share their barriers."""
-        one_each = self._distribution(self.config.lanes, 1)
-        stacked = ck.stack([ck.full(one_each, value, self.dtype) for value in values])
-        return ck.block_tile_reduce(stacked, op, axis=2).thread_buffer
+        return across_lanes(self.config, self.dtype, op, values)
 
 
 def affine(values: Any, weight: Any, bias: Any) -> Any:

@@ -28,6 +28,9 @@ class RowConfig(NamedTuple):
     #: As in `Chunking`.
     kept: int = 0
 
+    def blocks(self, rows: int) -> int:
+        return -(-rows // self.rows)
+
 
 def compute_type(dtype: DType) -> DType:
     return ck.float64 if dtype == ck.float64 else ck.float32

@@ -17,6 +17,7 @@ import numpy as np
 
 import cktile_jit as ck
 from cktile_jit.ops.rows.access import Piece, Rows, Scaler
+from cktile_jit.ops.rows.lanes import exp_for, shrinkage
 
 Summary: TypeAlias = tuple[Any, ...]
 #: `pool(op, *scalars)` reduces each over the lanes that share the summary.
@@ -77,9 +78,7 @@ class Softmax(Normaliser):
         return lambda piece: self._exp(piece.values - top) * scale
 
     def _exp(self, x: Any) -> Any:
-        # The bare instruction errs by far less than a 16-bit result's rounding.
-        is_short = self.rows.stored_dtype.itemsize == 2
-        return ck.fast_exp2(x * math.log2(math.e)) if is_short else ck.exp(x)
+        return exp_for(self.rows.stored_dtype, x)
 
 
 class RmsNorm(Normaliser):
@@ -87,7 +86,7 @@ class RmsNorm(Normaliser):
 
     @property
     def _shrink(self) -> float:
-        return float(2.0 ** (self.limits.maxexp * -5 // 8))
+        return shrinkage(self.rows.dtype)
 
     def empty(self) -> Summary:
         return (0.0, 0.0) if self.may_overflow else (0.0,)

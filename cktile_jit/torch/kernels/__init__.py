@@ -1,1 +1,1 @@
-"""The kernels that only the drop-ins need, each with the function that launches it."""
+"""The kernels that only torch's users need, each with the function that launches it."""

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 import cktile_jit as ck
+from cktile_jit.ops.rows.config import RowConfig
 from cktile_jit.ops.scalars import is_given
-from cktile_jit.torch.kernels.rows import Rows, Split, split_for, sums_dtype, within_lane
+from cktile_jit.torch.kernels.rows import Rows, split_for, sums_dtype, within_lane
 from cktile_jit.torch.kernels.sums import sum_rows
 
 #: The most rows whose losses one block adds up by itself.
@@ -53,18 +54,17 @@ class _Target:
 @ck.tile_kernel
 def cross_entropy_kernel(
     x: Any, truth: Any, weight: Any, ignored: Any, smoothing: Any, losses: Any, statistics: Any,
-    *, split: Split, smooth: bool,
+    *, split: RowConfig, smooth: bool,
 ) -> None:  # fmt: skip
     """A row of `losses` is the loss and, if there is room, its share of the divisor."""
     rows = Rows(x, ck.block_id() * split.rows, split)
-    columns = [0] if split.resident else range(0, rows.length, split.width)
     x_at = rows.reader(x, fill=-math.inf)
     wanted = _Target(rows, truth, weight, ignored, smoothing, smooth)
 
     # Each lane keeps a maximum of its own, so the loop has no barrier. It starts finite, so that a
     # chunk that is all -inf weighs 0 and not NaN.
     own_top, total = ck.cast(np.finfo(rows.dtype).min, rows.dtype), 0
-    for column in columns:
+    for column in rows.columns():
         chunk = x_at(column)
         new_top = ck.fmax(own_top, within_lane(chunk, ck.fmax))
         total = total * rows.exp(own_top - new_top) + within_lane(rows.exp(chunk - new_top))
@@ -74,7 +74,7 @@ def cross_entropy_kernel(
 
     loss, mass = 0, 0
     if wanted.is_spread:
-        for column in columns:
+        for column in rows.columns():
             spread = wanted.spread(column)
             loss += within_lane(spread * rows.inside(column, top - x_at(column) + log_total))
             mass += within_lane(spread)
@@ -109,7 +109,7 @@ def total_kernel(losses: Any, out: Any, divisor: Any, *, mean: bool) -> None:
 @ck.tile_kernel
 def cross_entropy_backward_kernel(
     grad: Any, x: Any, truth: Any, weight: Any, statistics: Any, divisor: Any, ignored: Any,
-    smoothing: Any, dx: Any, dtarget: Any, *, split: Split, smooth: bool,
+    smoothing: Any, dx: Any, dtarget: Any, *, split: RowConfig, smooth: bool,
 ) -> None:  # fmt: skip
     """A block takes one chunk of its rows."""
     group, chunk = divmod(ck.block_id(), ck.ceil_div(x.shape[1], split.width))
@@ -147,15 +147,16 @@ def new_gradients(x: Any, target: Any, for_target: bool) -> tuple[Any, Any]:
 def cross_entropy(
     x: Any, target: Any, weight: Any, ignored: int, smoothing: float, reduction: str, dtype: Any
 ) -> tuple[Any, Any, Any]:
+    count = x.shape[0]
     if target.ndim == 1 and target.is_cpu:  # A GPU would have to be waited for.
         _check_labels(target.long(), x.shape[1], ignored)
     (loss, statistics, divisor), split = new_results(x, reduction, dtype), split_for(x)
-    losses = loss[:, None] if reduction == "none" else statistics.new_empty((len(x), 2))
+    losses = loss[:, None] if reduction == "none" else statistics.new_empty((count, 2))
     weight = 1.0 if weight is None else weight
     args = x, target, weight, ignored, smoothing, losses, statistics
-    cross_entropy_kernel.launch(split.blocks(len(x)), *args, split=split, smooth=smoothing > 0)
+    cross_entropy_kernel.launch(split.blocks(count), *args, split=split, smooth=smoothing > 0)
     if reduction != "none":
-        if len(losses) > _FEW_ROWS:
+        if count > _FEW_ROWS:
             losses = sum_rows(losses, losses.dtype)[None]
         is_mean = reduction == "mean"
         total_kernel.launch(1, losses, loss[None], divisor if is_mean else 1.0, mean=is_mean)
@@ -168,9 +169,9 @@ def cross_entropy_backward(
 ) -> tuple[Any, Any]:  # fmt: skip
     (dx, dtarget), split = new_gradients(x, target, for_target), split_for(x)
     cross_entropy_backward_kernel.launch(
-        split.blocks(len(x)) * -(-x.shape[1] // split.width),
-        *(grad.expand(len(x)), x, target, 1.0 if weight is None else weight),
-        *(statistics, divisor if len(divisor) else 1.0, ignored, smoothing),
+        split.blocks(x.shape[0]) * -(-x.shape[1] // split.width),
+        *(grad.expand(x.shape[0]), x, target, 1.0 if weight is None else weight),
+        *(statistics, divisor if divisor.shape[0] else 1.0, ignored, smoothing),
         *(dx, dtarget if for_target else 0.0),
         split=split,
         smooth=smoothing > 0,

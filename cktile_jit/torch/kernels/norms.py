@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 import cktile_jit as ck
+from cktile_jit.ops.rows.config import RowConfig
+from cktile_jit.ops.rows.lanes import shrinkage
 from cktile_jit.ops.scalars import is_given
+from cktile_jit.pipelines import tiles_for
 from cktile_jit.torch.kernels.rows import (
     Rows,
-    Split,
     as_matrix,
     split_for,
     sums_dtype,
@@ -23,35 +23,34 @@ _MOST_BLOCKS = 512
 
 
 @ck.tile_kernel
-def softmax_backward_kernel(y: Any, grad: Any, dx: Any, *, split: Split) -> None:
+def softmax_backward_kernel(y: Any, grad: Any, dx: Any, *, split: RowConfig) -> None:
     rows = Rows(y, ck.block_id() * split.rows, split)
-    columns = [0] if split.resident else range(0, rows.length, split.width)
     y_at, grad_at = rows.reader(y), rows.reader(grad)
     dot = 0
-    for column in columns:
+    for column in rows.columns():
         dot += within_lane(y_at(column) * grad_at(column))
     (dot,) = rows.across([dot])
-    for column in columns:
+    for column in rows.columns():
         rows.store(dx, column, y_at(column) * (grad_at(column) - dot))
 
 
 def softmax_backward(y: Any, grad: Any) -> Any:
     dx, split = y.new_empty(y.shape), split_for(y)
     matrices = [as_matrix(each) for each in (y, grad, dx)]
-    softmax_backward_kernel.launch(split.blocks(len(matrices[0])), *matrices, split=split)
+    softmax_backward_kernel.launch(split.blocks(matrices[0].shape[0]), *matrices, split=split)
     return dx
 
 
 @ck.tile_kernel
 def norm_backward_kernel(
     x: Any, grad: Any, dx: Any, weight: Any, eps: Any, dweight: Any, dbias: Any,
-    *, split: Split, centred: bool,
+    *, split: RowConfig, centred: bool,
 ) -> None:  # fmt: skip
     """`dweight` and `dbias` have rows for each block, which start as zeros unless `resident`."""
     own = Rows(x, ck.block_id() * split.rows, split)
-    columns = [0] if split.resident else range(0, own.length, split.width)
-    if own.can_fetch and "ptx" in ck.current_target().features:
-        ck.set_waves_per_eu(4)  # Left alone, ptxas takes more registers than two blocks can have.
+    waves = tiles_for(ck.current_target()).rows.backward_waves
+    if own.can_fetch and waves:
+        ck.set_waves_per_eu(waves)
     parts = dweight, dbias
     totals = [ck.full(own.distribution, 0, own.dtype) for _ in parts]
 
@@ -64,7 +63,7 @@ def norm_backward_kernel(
         ahead = [Rows(x, first + stride, split).fetch(matrix) for matrix in (x, grad)]
         pivot, mean, scale, offset, slope = _statistics(rows, x_at, grad_at, weight, eps, centred)
         scale = ck.where(rows.row < x.shape[0], scale, 0)
-        for column in columns:
+        for column in rows.columns():
             normed = (x_at(column) - pivot - mean if centred else x_at(column)) * scale
             g = grad_at(column)
             rest = ck.fma(normed, -slope * scale, ck.fma(g, rows.along(weight, column), -offset))
@@ -87,19 +86,18 @@ def _statistics(rows: Rows, x_at: Any, grad_at: Any, weight: Any, eps: Any, cent
 
     Finding them again costs no traffic, and lets the forward pass save nothing.
     """
-    columns = [0] if rows.split.resident else range(0, rows.length, rows.split.width)
     share = 1 / ck.cast(rows.length, rows.dtype)
     # Measured from a pivot near the mean, a large mean cancels no digits.
     pivot = 0
     if centred:
-        for column in columns:
+        for column in rows.columns():
             pivot += within_lane(x_at(column) * share)
         (pivot,) = rows.across([pivot])
 
     # The squares of a shrunken copy take over if the others overflow.
-    shrink = 2.0 ** (np.finfo(rows.dtype).maxexp * -5 // 8)
+    shrink = shrinkage(rows.dtype)
     sums = [0] * (5 if centred else 3)
-    for column in columns:
+    for column in rows.columns():
         c = rows.inside(column, x_at(column) - pivot) if centred else x_at(column)
         h = grad_at(column) * rows.along(weight, column)
         terms = c * c, (c * shrink) ** 2, h * c, c, h

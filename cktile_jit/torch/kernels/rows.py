@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 import cktile_jit as ck
+from cktile_jit.ops.rows.config import RowConfig, compute_type
+from cktile_jit.ops.rows.lanes import across_lanes, exp_for, row_distribution
 from cktile_jit.ops.scalars import is_given
 
 _THREADS, _MOST_LANES, _LEAST_WIDTH = 256, 512, 64
@@ -17,30 +19,17 @@ _THREADS, _MOST_LANES, _LEAST_WIDTH = 256, 512, 64
 _PER_LANE = 16
 
 
-class Split(NamedTuple):
-    """A block takes `rows` rows, each over `lanes` threads, and `width` columns at a time."""
-
-    rows: int
-    lanes: int
-    width: int
-    #: Whether one chunk is a whole row, which is then read only once.
-    resident: bool
-
-    def blocks(self, rows: int) -> int:
-        return -(-rows // self.rows)
-
-
-def split_for(x: Any) -> Split:
+def split_for(x: Any) -> RowConfig:
     return _split(max(1 << (x.shape[-1] - 1).bit_length(), _LEAST_WIDTH), x.itemsize)
 
 
 @functools.cache
-def _split(width: int, itemsize: int) -> Split:
+def _split(width: int, itemsize: int) -> RowConfig:
     per_lane = _PER_LANE // 2 if itemsize == 8 else _PER_LANE
     if width > _MOST_LANES * per_lane:
-        return Split(1, _MOST_LANES, _MOST_LANES * per_lane // 2, resident=False)
+        return RowConfig(1, _MOST_LANES, _MOST_LANES * per_lane // 2, resident=False)
     lanes = max(width // per_lane, 8)
-    return Split(max(_THREADS // lanes, 1), lanes, width, resident=True)
+    return RowConfig(max(_THREADS // lanes, 1), lanes, width, resident=True)
 
 
 def as_matrix(x: Any) -> Any:
@@ -55,24 +44,22 @@ def sums_dtype(x: Any) -> Any:
 class Rows:
     """In a kernel: the rows from `first` on. A value for each row is a scalar of its threads."""
 
-    def __init__(self, x: Any, first: Any, split: Split) -> None:
+    def __init__(self, x: Any, first: Any, split: RowConfig) -> None:
         self.split, self.first, self.length = split, first, x.shape[1]
-        self.dtype = ck.float64 if x.dtype == ck.float64 else ck.float32
+        self.dtype = compute_type(x.dtype)
         self.row = first + ck.thread_id() // split.lanes
         self.is_leader = ck.thread_id() % split.lanes == 0
-        self._is_coarse = x.dtype.itemsize == 2
+        self._stored = x.dtype
         # Where rows are not aligned, narrow vectors keep neighbouring lanes side by side.
-        widest = self._spread(split.width, 16 // x.dtype.itemsize)
+        widest = row_distribution(split, split.width, 16 // x.dtype.itemsize)
         vector = ck.load_store_traits(self._window(x, 0), widest).vector_width
-        self.distribution = self._spread(split.width, vector)
-        self.can_fetch = split.resident and self._is_coarse and vector > 1
+        self.distribution = row_distribution(split, split.width, vector)
+        self.can_fetch = split.resident and x.dtype.itemsize == 2 and vector > 1
 
-    def _spread(self, width: int, vector: int) -> ck.Distribution:
-        rows, lanes = self.split[:2]
-        columns = {"repeat": width // (lanes * vector), "lane": lanes, "vector": vector}
-        return ck.named_distribution(
-            hs=({"row": rows}, columns), ps=[("row", "lane")], ys=("repeat", "vector")
-        )
+    @ck.tile_function
+    def columns(self) -> Any:
+        """Where each chunk starts."""
+        return [0] if self.split.resident else range(0, self.length, self.split.width)
 
     def _window(self, matrix: Any, column: Any) -> ck.TileWindow:
         lengths = self.split.rows, self.split.width
@@ -113,15 +100,11 @@ class Rows:
         """The chunk, with zeros past the end of the row."""
         return ck.where(ck.tile_indices(self.distribution)[1] < self.length - column, chunk, 0)
 
-    def across(self, values: Sequence[Any], op: Any = ck.add) -> list[Any]:
-        """Reduce each of a thread's scalars over its row. Stacked, they share their barriers."""
-        lanes = self._spread(self.split.lanes, 1)
-        tiles = [ck.make_static_distributed_tensor(self.dtype, lanes, [x]) for x in values]
-        return list(ck.block_tile_reduce(ck.stack(tiles), op, axis=2).thread_buffer)
+    def across(self, values: Sequence[Any], op: Any = ck.add) -> Sequence[Any]:
+        return across_lanes(self.split, self.dtype, op, values)
 
     def exp(self, x: Any) -> Any:
-        # The bare instruction errs by far less than the rounding of 16-bit inputs.
-        return ck.fast_exp2(x * math.log2(math.e)) if self._is_coarse else ck.exp(x)
+        return exp_for(self._stored, x)
 
 
 def within_lane(chunk: ck.DistributedTensor, op: Any = ck.add) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import cktile_jit as ck
+from cktile_jit.ops.rows.config import compute_type
 from cktile_jit.torch.kernels.rows import sums_dtype
 
 _TILE = 64, 64
@@ -20,7 +21,7 @@ def sum_rows_kernel(x: Any, out: Any) -> None:
     rows, columns = _TILE
     spread = ck.coalesced_distribution(_TILE, x.dtype, waves=4)
     view, column = ck.make_naive_tensor_view(x), ck.block_id(0) * columns
-    total = ck.full(spread, 0, ck.float64 if x.dtype == ck.float64 else ck.float32)
+    total = ck.full(spread, 0, compute_type(x.dtype))
     for row in range(ck.block_id(1) * rows, x.shape[0], out.shape[0] * rows):
         tile = ck.load_tile(ck.make_tile_window(view, _TILE, (row, column)), spread)
         total += tile.astype(total.dtype)
