@@ -49,10 +49,7 @@ def _results(q: Any, k: Any, v: Any, keeps: bool, *others: Any) -> tuple[Any, An
 
 def _forward(q: Any, k: Any, v: Any, keeps: bool, *others: Any) -> tuple[Any, Any]:
     rules, (out, statistics) = Rules(*others), _results(q, k, v, keeps, *others)
-    is_whole = rules.key_bounds is None and rules.key_starts is None and not rules.splits
-    is_square = not rules.from_end or q.shape[2] == k.shape[2]
-    is_plain = rules.left < 0 and (rules.right < 0 or (rules.right == 0 and is_square))
-    if not keeps and rules.is_banded and is_whole and is_plain:
+    if not keeps and rules.is_plain(q, k):
         ops.attention(q, k, v, out, causal=rules.right == 0, scale=rules.scale)
     else:
         passes.forward(q, k, v, out, statistics if keeps else None, rules, partial(_workspace, q))

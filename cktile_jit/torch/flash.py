@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from cktile_jit.errors import TileError
-from cktile_jit.ops.flash.call import result_shape
 from cktile_jit.ops.flash.rules import Rules
-from cktile_jit.torch import attention_checks as checks
+from cktile_jit.ops.flash.sizes import result_shape
+from cktile_jit.torch import checks
 from cktile_jit.torch.attention import append, attend, without_gradient
-from cktile_jit.torch.attention_checks import FLOATS, INDICES
-from cktile_jit.torch.functional import autocast
+from cktile_jit.torch.casting import autocast
+from cktile_jit.torch.checks import FLOATS, INDICES
 
 _BATCHED, _PACKED = "(batch, sequence, head, dim)", "(token, head, dim)"
 

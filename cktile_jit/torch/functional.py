@@ -10,16 +10,11 @@ import torch
 
 from cktile_jit.errors import TileError
 from cktile_jit.torch import loss, norms, products
+from cktile_jit.torch.casting import autocast, autocast_for_norm, is_autocasting
+from cktile_jit.torch.checks import count
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _REDUCTIONS = "none", "mean", "sum"
-#: The norms that autocast runs in float32. They differ by device, and by torch's release.
-_IN_FLOAT32 = tuple(
-    f"{name} on {device}"
-    for name in ("layer_norm", "rms_norm")
-    for device in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
-)
 
 
 def linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -80,6 +75,7 @@ def cross_entropy(
         raise TileError(f"`reduction` of cross_entropy is {reduction!r}; use one of {_REDUCTIONS}")
     if not 0 <= label_smoothing <= 1:
         raise TileError(f"`label_smoothing` of cross_entropy is {label_smoothing}; use 0 to 1")
+    ignore_index = count("cross_entropy", "ignore_index", ignore_index, least=None)
     axis = 1 if input.ndim > 1 else 0
     places = (*input.shape[:axis], *input.shape[axis + 1 :])
     _check_classes(input, axis, places, target, weight, ignore_index)
@@ -88,16 +84,17 @@ def cross_entropy(
     if target.is_floating_point():
         for other in (target, weight):
             dtype = dtype if other is None else torch.promote_types(dtype, other.dtype)
-    if _is_autocasting(input):  # The kernel widens the logits, so they need no copy.
+    if is_autocasting(input):  # The kernel widens the logits, so they need no copy.
         dtype = torch.promote_types(dtype, torch.float32)
-    matrix = math.prod(places), input.shape[axis]
-    logits = input.movedim(axis, -1).reshape(matrix)
-    if target.is_floating_point():
-        target = target.movedim(axis, -1).reshape(matrix)
-    else:
-        target = target.reshape(matrix[0])
+    if input.ndim != 2:  # Each view costs a step of the backward pass, even if it changes nothing.
+        matrix = math.prod(places), input.shape[axis]
+        input = input.movedim(axis, -1).reshape(matrix)
+        if target.is_floating_point():
+            target = target.movedim(axis, -1).reshape(matrix)
+        else:
+            target = target.reshape(matrix[0])
     options = ignore_index, float(label_smoothing), reduction, dtype
-    result = loss.cross_entropy(logits, target, weight, *options)[0]
+    result = loss.cross_entropy(input, target, weight, *options)[0]
     return result.reshape(places) if reduction == "none" else result
 
 
@@ -113,8 +110,7 @@ def _norm(op: str, x: Any, shape: Any, weight: Any, bias: Any, eps: float | None
     for name, vector in vectors.items():
         if vector is not None and tuple(vector.shape) != shape:
             raise TileError(f"`{name}` of {op} has shape {tuple(vector.shape)}; it needs {shape}")
-    if _is_autocasting(x) and f"{op} on {x.device.type}" in _IN_FLOAT32:
-        x = _autocast(x, torch.float32)
+    x = autocast_for_norm(op, x)
     if eps is None and op == "rms_norm":
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     if len(shape) == 1:
@@ -156,19 +152,3 @@ def _check_classes(
             f"`weight` of cross_entropy has shape {tuple(weight.shape)}; it needs one value for "
             f"each of the {x.shape[axis]} classes"
         )
-
-
-def autocast(*tensors: Any, dtype: Any = None) -> tuple[Any, ...]:
-    """As the operands of a product, or to `dtype`."""
-    if not _is_autocasting(tensors[0]):
-        return tensors
-    dtype = dtype or torch.get_autocast_dtype(tensors[0].device.type)
-    return tuple(_autocast(x, dtype) for x in tensors)
-
-
-def _is_autocasting(x: Any) -> bool:
-    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def _autocast(x: Any, dtype: Any) -> Any:
-    return x.to(dtype) if x is not None and x.dtype in _FLOATS[:-1] else x

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from cktile_jit.errors import TileError
-from cktile_jit.ops.flash.call import result_shape
 from cktile_jit.ops.flash.rules import Rules
-from cktile_jit.torch import attention_checks as checks
+from cktile_jit.ops.flash.sizes import result_shape
+from cktile_jit.torch import checks
 from cktile_jit.torch.attention import attend
 from cktile_jit.torch.score_mods import trace
 

@@ -10,11 +10,11 @@ import torch
 
 from cktile_jit.dtypes import as_dtype
 from cktile_jit.errors import TileError
-from cktile_jit.ops.flash.call import result_shape
 from cktile_jit.ops.flash.rules import Rules
+from cktile_jit.ops.flash.sizes import result_shape
 from cktile_jit.ops.scalars import read_flag
 from cktile_jit.runtime.following import untraced
-from cktile_jit.torch import attention, attention_checks, norms, opaque, products
+from cktile_jit.torch import attention, checks, norms, opaque, products
 
 _CHOICES = "block", "waves", "stages", "schedule", "split_k"
 _PLAIN_PRODUCT = ("a", "b", "bias", "out_dtype", *_CHOICES)
@@ -69,9 +69,9 @@ def _result(ready: Callable[..., Any], check: Callable[..., Any], given: dict[st
 
 def _attention(q: Any, k: Any, v: Any, out: None, causal: Any, scale: Any) -> Any:
     op, is_causal = "attention", read_flag("attention", "causal", causal)
-    attention_checks.operands(op, q, k, v, casts=False)
+    checks.operands(op, q, k, v, casts=False)
     result_shape(q.shape, k.shape, v.shape)
-    rules = Rules(scale=attention_checks.number(op, "scale", scale), right=0 if is_causal else -1)
+    rules = Rules(scale=checks.number(op, "scale", scale), right=0 if is_causal else -1)
     return attention.attend(q, k, v, rules)[0]
 
 

@@ -135,6 +135,11 @@ def test_a_mean_of_no_losses_is_nan(one_target, rows):
     assert_same(*both(lambda m, x: m.cross_entropy(x, labels)), randn((rows, 40)))
 
 
+def test_many_losses_are_summed_before_their_mean(one_target, monkeypatch):
+    monkeypatch.setattr("cktile_jit.torch.kernels.loss._FEW_ROWS", 4)
+    assert_same(*both(lambda m, x: m.cross_entropy(x, LABELS)), randn((8, 40)))
+
+
 def test_many_rows_are_summed_in_parts(one_target):
     x = torch.arange(1100 * 3.0).reshape(1100, 3)
     assert torch.equal(sum_rows(x, x.dtype), x.sum(0))
@@ -165,6 +170,7 @@ def test_operators_keep_torchs_rules(one_target):
         (lambda x: ours.cross_entropy(x, LABELS, x[0, 1:]), "each of the 40 classes"),
         (lambda x: ours.cross_entropy(x, LABELS, reduction="max"), "use one of"),
         (lambda x: ours.cross_entropy(x, LABELS, label_smoothing=2), "use 0 to 1"),
+        (lambda x: ours.cross_entropy(x, LABELS, ignore_index=None), "`ignore_index` .* integer"),
         (lambda x: ours.cross_entropy(x, x, ignore_index=1), "no `ignore_index`"),
     ],
 )

@@ -13,29 +13,21 @@ import cktile_jit as ck
 from cktile_jit.dtypes import DType, DTypes
 from cktile_jit.ops import checks
 from cktile_jit.ops.flash.kernel import Variant, attention_kernel
-from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS, merge_kernel
+from cktile_jit.ops.flash.parts import merge_grid, merge_kernel, parts_for, parts_shape
+from cktile_jit.ops.flash.sizes import LEAST_SCALE, padded_heads, result_shape, scale_or_default
 from cktile_jit.ops.flash.tiles import quickest
 from cktile_jit.ops.scalars import read_flag, read_real
 from cktile_jit.pipelines import (
     FEW_QUERIES,
-    HEAD_STEP,
-    MAX_HEAD,
     AttentionTile,
     attention_tiles,
-    copied_width,
-    tiles_for,
 )
 from cktile_jit.runtime.job_plans import planned
 from cktile_jit.runtime.jobs import Job, Schedule, Shape, Step
 
 _DTYPES = DTypes("float16", "bfloat16", "float32")
-#: A smaller scale would be flushed to zero in the kernel, and a greater one would overflow.
-LEAST_SCALE = float(np.finfo(np.float32).tiny)
+#: A greater scale would overflow in the kernel.
 _GREATEST_SCALE = float(np.finfo(np.float32).max) * math.log(2)
-#: From how many keys on a few queries are worth several blocks, and a launch to merge them.
-_SPLIT_FROM = 1024
-#: The fewest keys that are worth a block of their own.
-_SHORTEST_PART = 256
 _MERGE = Step(merge_kernel, ("parts", "out", "rate"), {})
 
 
@@ -100,9 +92,8 @@ def _schedule(
         whole = Step(attention_kernel, ("q", "k", "v", "out", "rate"), constants)
         return Schedule(shape, (whole,), ((blocks,),), numbers)
     steps = Step(attention_kernel, ("q", "k", "v", "parts", "rate"), constants), _MERGE
-    width = variant.heads[1]
-    grids = (blocks, count), (math.prod(shape[:3]), width // HEAD_STEP)
-    parts = (*shape[:3], count, width + EXTRA_COLUMNS), ck.float32
+    grids = (blocks, count), merge_grid(shape, variant.heads[1])
+    parts = parts_shape(shape, variant.heads[1], count), ck.float32
     return Schedule(shape, steps, grids, numbers, {"parts": parts})
 
 
@@ -123,7 +114,7 @@ def choose(
     heads, narrow, fitting = _for_heads(target, dtype, qk_dim, v_dim)
     enough = next(place for place, tile in enumerate(fitting, 1) if rows <= tile.max_seq)
     config = fitting[enough - 1]
-    if enough > 1 and "amdgcn" in target.features:
+    if enough > 1 and target.tables.machine:
         groups = batch * q_heads // stack
         config = quickest(target, dtype, heads, fitting[:enough], groups, rows, seq_k, causal)
     if seq_k <= config.keys and config.schedule != "lockstep":  # One step has nothing to overlap.
@@ -154,15 +145,14 @@ def _for_heads(
     target: ck.Target, dtype: DType, qk_dim: int, v_dim: int
 ) -> tuple[tuple[int, int], bool, list[AttentionTile]]:
     """The heads' sizes in the kernel, whether the arrays are narrower, and the tiles that fit."""
-    heads = rounded_up(qk_dim), rounded_up(v_dim)
-    fitting = attention_tiles(target, dtype, max(heads))
-    return heads, (qk_dim, v_dim) != tuple(map(copied_width, heads)), fitting
+    heads, narrow = padded_heads(qk_dim, v_dim)
+    return heads, narrow, attention_tiles(target, dtype, max(heads))
 
 
 @lru_cache(maxsize=256)
 def _sign_and_rate(given: float | None, dim: int) -> tuple[int, np.float32]:
     """The scale's sign, and what turns a score into a power of two."""
-    scale = max(dim, 1) ** -0.5 if given is None else given
+    scale = scale_or_default(given, dim)
     if _GREATEST_SCALE < abs(scale) < math.inf:
         raise ck.TileError(
             f"`scale` of attention is {scale:g}, but scores are float32; "
@@ -170,44 +160,3 @@ def _sign_and_rate(given: float | None, dim: int) -> tuple[int, np.float32]:
         )
     sign = 0 if abs(scale) < LEAST_SCALE else -1 if scale < 0 else 1
     return sign, np.float32(abs(scale) * math.log2(math.e) if sign else 1)
-
-
-def rounded_up(dim: int) -> int:
-    return max(math.ceil(dim / HEAD_STEP), 1) * HEAD_STEP
-
-
-def parts_for(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
-    """Enough to occupy every compute unit, if each still has many keys. None is empty."""
-    if seq_k < _SPLIT_FROM:
-        return 1
-    wanted = tiles_for(target).compute_units // blocks
-    most = max(min(wanted, seq_k // _SHORTEST_PART, MAX_PARTS), 1)
-    steps = math.ceil(seq_k / keys)
-    return math.ceil(steps / math.ceil(steps / most))
-
-
-def result_shape(q: Shape, k: Shape, v: Shape) -> Shape:
-    def shapes() -> str:
-        return f"q is {q}, k is {k} and v is {v}"
-
-    if not len(q) == len(k) == len(v) == 4:
-        raise ck.TileError(
-            f"attention takes (batch, head, sequence, dim) arrays, but {shapes()}; "
-            "add the missing axes, as in `q[None]`"
-        )
-    if k[:3] != v[:3] or (q[0], q[3]) != (k[0], k[3]):
-        raise ck.TileError(
-            f"in attention, {shapes()}; k must match q in batch and dim, and v must match k in "
-            "batch, heads and sequence"
-        )
-    if q[1] and (k[1] == 0 or q[1] % k[1]):
-        raise ck.TileError(
-            f"in attention, q has {q[1]} heads and k has {k[1]}; the first must be "
-            "a multiple of the second, and the axes (batch, head, sequence, dim)"
-        )
-    if max(q[3], v[3]) > MAX_HEAD:
-        raise ck.TileError(
-            f"in attention, {shapes()}, but a head's size is at most {MAX_HEAD}; "
-            "the axes are (batch, head, sequence, dim)"
-        )
-    return *q[:3], v[3]

@@ -6,17 +6,41 @@ its weighted sum of the values, then the `top` that its weights are relative to,
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import cktile_jit as ck
 from cktile_jit.ops.flash.statistics import inverse
-from cktile_jit.pipelines import HEAD_STEP
+from cktile_jit.pipelines import HEAD_STEP, tiles_for
 
 MAX_PARTS = 64
 #: For the top and the total, and two more that keep rows aligned.
 EXTRA_COLUMNS = 4
+#: From how many keys on a few queries are worth several blocks, and a launch to merge them.
+_SPLIT_FROM = 1024
+#: The fewest keys that are worth a block of their own.
+_SHORTEST_PART = 256
+
+
+def parts_for(target: ck.Target, blocks: int, seq_k: int, keys: int) -> int:
+    """Enough to occupy every compute unit, if each still has many keys. None is empty."""
+    if seq_k < _SPLIT_FROM:
+        return 1
+    wanted = tiles_for(target).compute_units // blocks
+    most = max(min(wanted, seq_k // _SHORTEST_PART, MAX_PARTS), 1)
+    steps = math.ceil(seq_k / keys)
+    return math.ceil(steps / math.ceil(steps / most))
+
+
+def parts_shape(result: Sequence[int], head: int, count: int) -> tuple[int, ...]:
+    return *result[:3], count, head + EXTRA_COLUMNS
+
+
+def merge_grid(result: Sequence[int], head: int) -> tuple[int, int]:
+    return math.prod(result[:3]), head // HEAD_STEP
 
 
 def own_part(parts: Any) -> ck.TensorView:

@@ -5,7 +5,6 @@ Arrays are (batch, head, row, dim), of any library. `new(shape)` makes a float32
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -13,13 +12,11 @@ from typing import Any, TypeAlias
 import cktile_jit as ck
 from cktile_jit.dtypes import DType, as_dtype
 from cktile_jit.ops.flash import backward as kernels
-from cktile_jit.ops.flash.call import parts_for
 from cktile_jit.ops.flash.forward import forward_kernel, merge_parts_kernel
-from cktile_jit.ops.flash.parts import EXTRA_COLUMNS, MAX_PARTS
+from cktile_jit.ops.flash.parts import MAX_PARTS, merge_grid, parts_for, parts_shape
 from cktile_jit.ops.flash.rules import Rules
 from cktile_jit.pipelines import (
     FEW_QUERIES,
-    HEAD_STEP,
     NOTES,
     AttentionTile,
     attention_backward_tiles,
@@ -59,16 +56,15 @@ def forward(q: Any, k: Any, v: Any, out: Any, statistics: Any, rules: Rules, new
     statistics = 0.0 if statistics is None else statistics
     results = out, statistics
     if parts > 1:
-        results = new((*out.shape[:3], parts, options.heads[1] + EXTRA_COLUMNS)), 0.0
+        results = new(parts_shape(out.shape, options.heads[1], parts)), 0.0
     constants = {"tile": tile, "options": options, "stack": stack}
     ragged = _is_ragged(rules, keys, tile.keys)
     forward_kernel.launch(
         (grid, parts), q, k, v, *results, blocks, *terms, ragged=ragged, **constants
     )
     if parts > 1:
-        rows_and_columns = math.prod(out.shape[:3]), options.heads[1] // HEAD_STEP
         args = results[0], out, statistics, Rules(*terms).scale
-        merge_parts_kernel.launch(rows_and_columns, *args, options=options)
+        merge_parts_kernel.launch(merge_grid(out.shape, options.heads[1]), *args, options=options)
 
 
 def backward(

@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from cktile_jit.ops.flash.call import LEAST_SCALE, rounded_up
-from cktile_jit.pipelines import copied_width
+from cktile_jit.ops.flash.sizes import LEAST_SCALE, padded_heads, scale_or_default
 from cktile_jit.runtime.arrays import describe
 
 #: How many of the fields of `Rules` are arrays.
@@ -91,6 +90,12 @@ class Rules(NamedTuple):
         changes = self.mask, self.slopes, self.seed, self.entries
         return all(x is None for x in changes) and not self.cap and not self.program
 
+    def is_plain(self, q: Any, k: Any) -> bool:
+        """Whether `ops.attention` has all of these options."""
+        is_whole = self.key_bounds is None and self.key_starts is None and not self.splits
+        is_causal = self.right == 0 and (not self.from_end or q.shape[2] == k.shape[2])
+        return self.is_banded and is_whole and self.left < 0 and (self.right < 0 or is_causal)
+
     def extent(self, q: Any, k: Any) -> tuple[int, int, int]:
         """How many sequences there are, and the most queries and keys in one."""
         if self.query_bounds is not None:
@@ -104,22 +109,18 @@ class Rules(NamedTuple):
 
     def for_kernels(self, q: Any, k: Any, v: Any) -> tuple[list[Any], Options]:
         """The kernels' last arguments, and their options."""
-        dims = k.shape[3], v.shape[3]
-        scale = max(dims[0], 1) ** -0.5 if self.scale is None else float(self.scale)
-        adds = self.slopes is not None or (
-            self.mask is not None and "bool" not in str(self.mask.dtype)
-        )
-        heads = rounded_up(dims[0]), rounded_up(dims[1])
+        scale = scale_or_default(self.scale, k.shape[3])
+        mask = None if self.mask is None else describe(self.mask)
+        adds = self.slopes is not None or (mask is not None and mask.dtype != bool)
         options = _interned(
-            heads,
-            dims != tuple(map(copied_width, heads)),
+            *padded_heads(k.shape[3], v.shape[3]),
             q.shape[1] // k.shape[1],
             self.left >= 0,
             self.right >= 0,
             self.from_end,
             self.cap > 0,
             adds or self.cap > 0 or bool(self.program) or not LEAST_SCALE <= scale <= 1,
-            self.mask is not None and describe(self.mask).strides[2] == 0,
+            mask is not None and mask.strides[2] == 0,
             max(k.shape[2], 1) if self._is_paged else 0,
             self.program,
         )

@@ -80,7 +80,7 @@ def _timed_candidates(
 ) -> tuple[list[tuple[GemmTile, Timer]], int]:
     """Each with what estimates its time, and the compute units to fill."""
     tiles, units = _candidates(target, a, b, asked), tiles_for(target).compute_units
-    is_modelled, timers = "amdgcn" in target.features, []
+    is_modelled, timers = target.tables.machine is not None, []
     for tile in tiles:
         pipeline = _pipeline(target, a, b, tile, asked)
         m, n, k = pipeline.block

@@ -1,4 +1,4 @@
-"""What the drop-ins for attention ask of their arguments."""
+"""What the drop-ins ask of their arguments."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from cktile_jit.errors import TileError
-from cktile_jit.torch.functional import autocast
+from cktile_jit.torch.casting import autocast
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32
 INDICES = torch.int32, torch.int64
