@@ -18,11 +18,10 @@ def batches(*args, **named):
     return [x.transpose(1, 2) for x in inputs(*args, **named)]
 
 
-def drawn(seed):
+def drawn(seed, lengths):
     """Inputs and options."""
     pick = random.Random(seed).choice
     heads, dim = pick([(2, 2), (2, 1), (3, 1)]), pick([8, 32, 40, 64])
-    lengths = pick([1, 33, 128, 150]), pick([5, 64, 128, 201])
     options = {
         "causal": pick([False, True]),
         "window_size": pick([(-1, -1), (33, 2), (0, -1), (-1, 40)]),
@@ -32,13 +31,19 @@ def drawn(seed):
     return batches(*lengths, heads, (dim, dim), pick([torch.float16, torch.bfloat16])), options
 
 
-def check_drawn(seed):
-    tensors, options = drawn(seed)
+def check_drawn(seed, lengths):
+    tensors, options = drawn(seed, lengths)
     assert_same(partial(ours.flash_attn_func, **options), partial(flash, **options), tensors)
 
 
 def test_a_seeded_grid_of_options(target):
-    check_drawn(ck.current_target().name)
+    name = ck.current_target().name
+    check_drawn(name, random.Random(name).choice([(128, 201), (150, 128), (150, 201)]))
+
+
+@pytest.mark.parametrize("seed, lengths", [(0, (1, 201)), (1, (33, 128)), (2, (128, 5))])
+def test_a_seeded_grid_with_few_rows(one_target, seed, lengths):
+    check_drawn(seed, lengths)
 
 
 @pytest.mark.parametrize("lengths", [(70, 70), (1, 70), (200, 40)])
