@@ -26,6 +26,7 @@ from cktile_jit.pipelines.products import PlainProduct
 from cktile_jit.pipelines.routes import panelled_route, route_by_runs, straight_route
 from cktile_jit.pipelines.softmax import rounded_weights
 from cktile_jit.pipelines.streams import Stream
+from cktile_jit.targets import current_target
 
 #: The float32 values that may come with each streamed row.
 NOTES = 4
@@ -175,7 +176,7 @@ def checked_target(tile: Any) -> ck.Target:
         raise ck.TileError(
             f"`tile` must be a BackwardTile, not {describe(tile)}; see `attention_backward_tiles`"
         )
-    if (target := ck.current_target()) is None:
+    if (target := current_target()) is None:
         raise ck.TileError("a backward pipeline is made inside a kernel")
     return target
 

@@ -103,7 +103,8 @@ def rounded_weights(weights: Any, dtype: Any) -> Any:
     """A softmax's weights in the type of a product's operands.
 
     Where no instruction converts to bfloat16, `astype` spends most of its time on ties and NaNs.
-    Neither matters here, since a NaN reaches the result through its row's sum.
+    Neither matters here. A NaN may be lost only if all the top bits of its payload are set, and
+    arithmetic makes none such.
     """
     by_hand = dtype == ck.bfloat16 and "cvt_bf16" not in ck.current_target().features
     if weights.dtype == dtype or not by_hand:

@@ -72,3 +72,9 @@ def test_the_default_tiles_keep_the_pipe_busy_and_spill_nothing(name):
     for kernel in (each.kernel for each in run.launches[1:]):
         assert not kernel.spills and not kernel.hazards
         assert kernel.report().timing.matrix_use > 0.55
+
+
+def test_a_pipeline_is_made_inside_a_kernel():
+    tile, _ = attention_backward_tiles("gfx942", ck.float16, 32)
+    with pytest.raises(ck.TileError, match="made inside a kernel"):
+        backward_pipeline(ck.float16, (32, 32), tile)
