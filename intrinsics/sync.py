@@ -9,7 +9,7 @@ from numba import types
 
 from cktile_jit.intrinsics import llvm
 from cktile_jit.intrinsics.define import Intrinsic, choose, instruction
-from cktile_jit.intrinsics.llvm import I16, I32, VOID
+from cktile_jit.intrinsics.llvm import I32, VOID
 from cktile_jit.intrinsics.pins import note
 from cktile_jit.intrinsics.types import Space
 from cktile_jit.module import Note
@@ -19,24 +19,6 @@ _WHOLE_WARP = I32(-1)
 #: PTX's `barrier.sync`, and `bar.sync`, which `passes/barriers.py` puts in its place where it may.
 COUNTING, ALIGNED = "llvm.nvvm.barrier.sync", "llvm.nvvm.barrier0"
 
-# A fence gives only a wait that LLVM may delete. It judges that before it has seen a loop's back
-# edge, and so deletes the wait at a loop's head (llvm#220357). The waits below it must keep.
-#: For each family. In `s_waitcnt`, the fields of the other counters are all ones.
-_LDS_WAITS = {
-    "rdna4": {"s.wait.dscnt": I16(0)},
-    "rdna3": {"s.waitcnt": I32(0xFC07)},
-    "lds_dma": {"s.waitcnt": I32(0xC07F)},
-}
-#: An RDNA block spans two compute units, each with a cache, so global accesses must finish too.
-#: A CDNA block has one cache, which keeps them in order.
-_FULL_WAITS = {
-    **_LDS_WAITS,
-    "rdna4": dict.fromkeys(("s.wait.loadcnt", "s.wait.storecnt", "s.wait.dscnt"), I16(0)),
-    "rdna3": {"s.waitcnt": I32(0x0007)},
-}
-#: Other blocks have other caches everywhere. On gfx942 and gfx950 this also waits for the L2's
-#: write-back, which LLVM 22 does not count as an access (llvm#178316).
-_DEVICE_WAITS = {**_FULL_WAITS, "lds_dma": {"s.waitcnt": I32(0x0070)}}
 #: LLVM's names for all the threads that can reach each space.
 _SCOPES = {
     "amdgcn": {Space.GLOBAL: "agent", Space.LDS: "workgroup"},
@@ -52,16 +34,18 @@ def fence(builder: ir.IRBuilder, scope: str, ordering: str) -> ir.Value:
     return llvm.verbatim(builder, VOID, f'fence syncscope("{scope}") {ordering}')
 
 
-def _wait(builder: ir.IRBuilder, target: Target, waits: dict[str, dict[str, ir.Value]]) -> None:
-    for name, operand in choose("wait for memory", waits, target).items():
-        llvm.call(builder, f"llvm.amdgcn.{name}", VOID, operand)
+def _wait(builder: ir.IRBuilder, target: Target, reach: str) -> None:
+    # A fence gives only a wait that LLVM may delete. It judges that before it has seen a loop's
+    # back edge, and so deletes the wait at a loop's head (llvm#220357). These it must keep.
+    for name, bits, operand in getattr(target.tables.waits, reach):
+        llvm.call(builder, f"llvm.amdgcn.{name}", VOID, ir.IntType(bits)(operand))
 
 
 def _barrier(
     builder: ir.IRBuilder, target: Target, scope: str, promise: Note
 ) -> tuple[ir.Value, ir.Value]:
     release = fence(builder, scope, "release")
-    _wait(builder, target, _FULL_WAITS if promise is Note.FULL_BARRIER else _LDS_WAITS)
+    _wait(builder, target, "block" if promise is Note.FULL_BARRIER else "lds")
     note(builder, promise)
     llvm.call(builder, "llvm.amdgcn.s.barrier", VOID)
     return release, fence(builder, scope, "acquire")
@@ -98,7 +82,7 @@ def _counted_barrier(builder: ir.IRBuilder, target: Target) -> None:
 
 def _wait_for_lds(builder: ir.IRBuilder, target: Target) -> None:
     fence(builder, "wavefront", "release")
-    _wait(builder, target, _LDS_WAITS)
+    _wait(builder, target, "lds")
 
 
 def _barrier_sync(builder: ir.IRBuilder, _: Target) -> None:
@@ -155,9 +139,9 @@ def release(space: Space) -> Intrinsic:
     This and `acquire` follow LLVM's AMDGPU memory model, and on NVIDIA GPUs each is
     `fence.acq_rel.gpu`.
     """
-    waits, promise = {
-        Space.LDS: (_FULL_WAITS, Note.BLOCK_RELEASE),
-        Space.GLOBAL: (_DEVICE_WAITS, Note.DEVICE_RELEASE),
+    reach, promise = {
+        Space.LDS: ("block", Note.BLOCK_RELEASE),
+        Space.GLOBAL: ("device", Note.DEVICE_RELEASE),
     }[space]
 
     def fenced(builder: ir.IRBuilder, target: Target) -> None:
@@ -165,7 +149,7 @@ def release(space: Space) -> Intrinsic:
 
     def waited(builder: ir.IRBuilder, target: Target) -> None:
         fenced(builder, target)
-        _wait(builder, target, waits)
+        _wait(builder, target, reach)
         note(builder, promise)
 
     def after_a_store(builder: ir.IRBuilder, target: Target) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from functools import partial
 
-from cktile_jit.families.schema.family import KIB, ComputeUnit
+from cktile_jit.families.schema.family import KIB, ComputeUnit, Wait, Waits
 from cktile_jit.families.schema.machine import Machine, Product, Vector
 from cktile_jit.families.schema.rules import (
     ACCESS,
@@ -32,6 +32,10 @@ from cktile_jit.families.schema.tiles import (
     small_tiles,
 )
 
+# A block has one cache, which keeps its global accesses in order. On gfx942 and gfx950 the last
+# also waits for the L2's write-back, which LLVM 22 does not count as an access (llvm#178316).
+_FOR_LDS = (Wait("s.waitcnt", 32, 0xC07F),)
+WAITS = Waits(_FOR_LDS, _FOR_LDS, (Wait("s.waitcnt", 32, 0x0070),))
 FEATURES = "amdgcn scalar_registers buffer lds_dma buffer_add_f16 buffer_add_f64"
 MI300_FEATURES = f"{FEATURES} mfma_mi300 atomic_bf16 late_store_data"
 BUFFER_FLAGS = 0x00020000

@@ -43,6 +43,7 @@ FAMILY = Family(
     chips={
         "gfx90a": Chip(cdna.UNIT, 64 * KIB, card("MI210", 104, 1.7, 1600, 8, WHITE_PAPER)),
     },
+    waits=cdna.WAITS,
     buffer_flags=cdna.BUFFER_FLAGS,
     cache_policies=(3, 1, 0),
     banks={

@@ -16,6 +16,7 @@ FAMILY = Family(
     chips={
         "gfx942": Chip(cdna.UNIT, 64 * KIB, card("MI300X", 304, 2.1, 5300, 256, WHITE_PAPER)),
     },
+    waits=cdna.WAITS,
     buffer_flags=cdna.BUFFER_FLAGS,
     cache_policies=(2, 17, 0),
     banks={

@@ -51,6 +51,7 @@ FAMILY = Family(
     chips={
         "gfx950": Chip(_UNIT, 160 * KIB, card("MI355X", 256, 2.4, 8000, 256, WHITE_PAPER)),
     },
+    waits=cdna.WAITS,
     buffer_flags=cdna.BUFFER_FLAGS,
     cache_policies=(2, 17, 0),
     banks={

@@ -7,7 +7,7 @@ from functools import partial
 from cktile_jit.families import rdna
 from cktile_jit.families.schema.banks import SHARK, TRITON, BankRow, crossed_8, runs_of
 from cktile_jit.families.schema.card import card
-from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
+from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family, Wait, Waits
 from cktile_jit.families.schema.rules import LOAD, SCALAR_LOAD, STORE, Queue, Rules
 from cktile_jit.families.schema.sources import RECALLED
 from cktile_jit.families.schema.tiles import (
@@ -21,6 +21,9 @@ from cktile_jit.families.schema.tiles import (
 #: Both halves of a wave hold all of each operand, which leaves no room for more rows.
 _THIN = ThinTile(16, 64, 32, 4), ThinTile(16, 32, 32, 8)
 _wide = partial(rdna.backward, held_in=IN_MEMORY, reads_ahead=False)
+
+# A block spans two compute units, each with a cache, so its global accesses must finish too.
+_FOR_ALL = (Wait("s.waitcnt", 32, 0x0007),)
 
 FAMILY = Family(
     name="rdna3",
@@ -39,6 +42,7 @@ FAMILY = Family(
         "gfx1152": Chip(rdna.UNIT, 64 * KIB, card("Radeon 860M", 4, 3.0, 120, 1, RECALLED)),
         "gfx1153": Chip(rdna.UNIT, 64 * KIB, card("Radeon 820M", 1, 2.8, 120, 1, RECALLED)),
     },
+    waits=Waits((Wait("s.waitcnt", 32, 0xFC07),), _FOR_ALL, _FOR_ALL),
     buffer_flags=rdna.BUFFER_FLAGS,
     cache_policies=(2, 1, 0),
     banks={

@@ -7,7 +7,7 @@ from functools import partial
 from cktile_jit.families import rdna
 from cktile_jit.families.schema.banks import SHARK, TRITON, BankRow, runs_of
 from cktile_jit.families.schema.card import card
-from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family
+from cktile_jit.families.schema.family import AMDGCN, KIB, Chip, Family, Wait, Waits
 from cktile_jit.families.schema.rules import LOAD, SCALAR_LOAD, STORE, Queue, Rules
 from cktile_jit.families.schema.sources import RECALLED
 from cktile_jit.families.schema.tiles import (
@@ -19,6 +19,9 @@ from cktile_jit.families.schema.tiles import (
 
 _wide = partial(rdna.backward, held_in=IN_MEMORY)
 
+# A block spans two compute units, each with a cache, so its global accesses must finish too.
+_FOR_ALL = tuple(Wait(f"s.wait.{counter}cnt", 16) for counter in ("load", "store", "ds"))
+
 FAMILY = Family(
     name="rdna4",
     triple=AMDGCN,
@@ -29,6 +32,7 @@ FAMILY = Family(
         "gfx1200": Chip(rdna.LARGE_UNIT, 64 * KIB, card("RX 9060 XT", 16, 3.1, 320, 32, RECALLED)),
         "gfx1201": Chip(rdna.LARGE_UNIT, 64 * KIB, card("RX 9070 XT", 32, 2.97, 640, 64, RECALLED)),
     },
+    waits=Waits((Wait("s.wait.dscnt", 16),), _FOR_ALL, _FOR_ALL),
     buffer_flags=rdna.BUFFER_FLAGS,
     cache_policies=(1, 16, 16),
     banks={

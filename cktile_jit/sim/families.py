@@ -6,10 +6,10 @@ Sections are those of AMD's ISA manuals. What is `disputed` is modelled by its b
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cktile_jit.dtypes import DType, DTypes
+from cktile_jit.dtypes import DType, DTypes, DTypeTable
 from cktile_jit.targets import Target
 
 
@@ -21,6 +21,8 @@ class Fact(NamedTuple):
 YES, NO = Fact(True), Fact(False)
 LIKELY, UNLIKELY = Fact(True, disputed=True), Fact(False, disputed=True)
 _GLC, _SC0_SC1, _SCOPE_DEV = 1, 17, 16
+_FNUZ = DTypeTable({"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"})
+_OCP = DTypeTable({"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"})
 
 
 class Family(NamedTuple):
@@ -32,6 +34,8 @@ class Family(NamedTuple):
     bypass_policy: int | None = None
     #: With A and B of these types, a matrix instruction flushes subnormals in A, B, C and D.
     flushing_products: Sequence[DType] = ()
+    #: What "fp8" and "bf8" mean in the names of AMD's instructions.
+    eight_bit_floats: Mapping[str, DType] = DTypeTable({})
 
 
 # Atomics flush by CDNA2 9.5.2, CDNA3 and CDNA4 9.2.2 and RDNA3 13.2, but LLVM's feature tables
@@ -43,10 +47,10 @@ class Family(NamedTuple):
 # Products flush by CDNA2 7.1, and do not by CDNA3 7.3 and CDNA4 7.4. The RDNA manuals do not say.
 FAMILIES = {
     "cdna2": Family(YES, UNLIKELY, _GLC, flushing_products=DTypes("float16", "bfloat16")),
-    "cdna3": Family(LIKELY, UNLIKELY, _SC0_SC1),
-    "cdna4": Family(LIKELY, LIKELY, _SC0_SC1),
+    "cdna3": Family(LIKELY, UNLIKELY, _SC0_SC1, eight_bit_floats=_FNUZ),
+    "cdna4": Family(LIKELY, LIKELY, _SC0_SC1, eight_bit_floats=_OCP),
     "rdna3": Family(LIKELY, YES, _GLC),
-    "rdna4": Family(NO, YES, _SCOPE_DEV),
+    "rdna4": Family(NO, YES, _SCOPE_DEV, eight_bit_floats=_OCP),
     "ampere": Family(YES),
     "hopper": Family(YES),
 }

@@ -45,6 +45,25 @@ class Chip(NamedTuple):
     card: Card | None = None
 
 
+class Wait(NamedTuple):
+    """An intrinsic of `llvm.amdgcn`. In `s_waitcnt`, the other counters' fields are all ones."""
+
+    name: str
+    bits: int
+    operand: int = 0
+
+
+class Waits(NamedTuple):
+    """Those that finish a wave's accesses, so that they are seen..."""
+
+    #: by its block, in LDS;
+    lds: tuple[Wait, ...]
+    #: by its block, in global memory too;
+    block: tuple[Wait, ...]
+    #: and by other blocks.
+    device: tuple[Wait, ...]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     """All that the compiler knows of GPUs that share an instruction set."""
@@ -62,6 +81,8 @@ class Family:
     cache_policies: tuple[int, int, int] = (0, 0, 0)
     #: By the kind of access and its bits, for those that differ from the default or have a source.
     banks: Mapping[tuple[str, int], BankRow] = field(default_factory=dict)
+    #: On AMD's GPUs.
+    waits: Waits | None = None
     #: For the check of assembly and for the timing model. PTX has neither.
     rules: Rules | None = None
     machine: Machine | None = None

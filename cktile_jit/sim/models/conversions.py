@@ -4,21 +4,19 @@ from __future__ import annotations
 
 from cktile_jit import dtypes
 from cktile_jit.dtypes import DType, DTypeTable, bit_width, float_limits
+from cktile_jit.sim.families import family_of
 from cktile_jit.sim.models.registry import Call, Typed, UnmodelledError, model
 from cktile_jit.sim.program import Program, Register
 from cktile_jit.sim.routines import arithmetic
 from cktile_jit.sim.routines.floats import double_bits
 
-_FNUZ = DTypeTable({"fp8": "float8_e4m3fnuz", "bf8": "float8_e5m2fnuz"})
-_OCP = DTypeTable({"fp8": "float8_e4m3fn", "bf8": "float8_e5m2"})
-_EIGHT_BIT_FLOATS = {"cdna3": _FNUZ, "cdna4": _OCP, "rdna4": _OCP}
-
 
 def eight_bit_float(program: Program, name: str) -> DType:
     """What "fp8" or "bf8" means on the target."""
-    if program.staged.target.family not in _EIGHT_BIT_FLOATS:
+    types = family_of(program.staged.target).eight_bit_floats
+    if not types:
         raise UnmodelledError(f"the target {program.staged.target}")
-    return _EIGHT_BIT_FLOATS[program.staged.target.family][name]
+    return types[name]
 
 
 @model(r"llvm\.amdgcn\.cvt\.(pk\.)?f32\.(fp8|bf8)")
@@ -62,7 +60,7 @@ def _saturated(program: Program, x: Register, dtype: DType, *, keeps_nan: bool) 
 
 @model(r"llvm\.amdgcn\.cvt\.scalef32\.pk\.(f32|f16|bf16)\.(fp8|bf8|fp4)")
 def widen_scaled(program: Program, call: Call, wide: str, name: str) -> list[Register]:
-    dtype = dtypes.float4_e2m1fn if name == "fp4" else _OCP[name]
+    dtype = dtypes.float4_e2m1fn if name == "fp4" else eight_bit_float(program, name)
     codes = call.operands[0].regrouped(program, bit_width(dtype))[2 * call.immediate(2) :][:2]
     scale = _scale(program, call.operands[1])
     values = (arithmetic.to_double(program, code, dtype) for code in codes)
