@@ -21,6 +21,8 @@ BLOCKS, THREADS, TURNS = 1024, 256, 64
 #: Words between lanes' elements. In LDS they then share a bank, and in memory no cache line, so a
 #: wave's store is long in landing.
 _SPREAD = 32
+#: Neighbouring blocks, which a card with several dies runs on different ones.
+_GROUP = 4
 _STORE_TILE, _STORE_TURNS = (4, 1024), 4
 
 
@@ -52,6 +54,16 @@ def _relay_in_memory(x: Any, turns: Any, scratch: Any) -> None:
     cells = ck.make_naive_tensor_view(scratch)[ck.block_id(0)]
     own = ck.block_id(0), ck.thread_id()
     ck.store_scalar(x, own, _relay(cells, ck.load_scalar(x, own), turns, ck.block_sync))
+
+
+@ck.tile_kernel
+def _sum_in_the_last(x: Any, parts: Any, arrivals: Any, out: Any) -> None:
+    """Of each group of blocks, the last thread to arrive adds up what the others have published."""
+    (group, own), thread = divmod(ck.block_id(0), _GROUP), ck.thread_id()
+    ck.store_scalar(parts, (group, own, thread), ck.load_scalar(x, (ck.block_id(0), thread)))
+    if ck.atomic_add(arrivals, 1, index=(group, thread), order="acq_rel") == _GROUP - 1:
+        total = sum(ck.load_scalar(parts, (group, block, thread)) for block in range(_GROUP))
+        ck.store_scalar(out, (group, thread), total)
 
 
 @ck.tile_kernel
@@ -115,6 +127,9 @@ def _barrier_checks(make: Inputs) -> Iterator[Check]:
     arguments = x, TURNS, np.zeros((BLOCKS, THREADS, _SPREAD), x.dtype)
     launch = partial(_relay_in_memory[BLOCKS, THREADS])
     yield Check("block_sync at a loop's head, in memory", launch, arguments, output=0)
+    sums = np.zeros((BLOCKS // _GROUP, THREADS), x.dtype)
+    published = x, np.zeros((len(sums), _GROUP, THREADS), x.dtype), sums.copy(), sums
+    yield Check("a release to other blocks", partial(_sum_in_the_last[BLOCKS, THREADS]), published)
 
 
 def _branch_checks(target: ck.Target, make: Inputs) -> Iterator[Check]:
