@@ -117,7 +117,7 @@ def _optimised_bitcode(llvm_ir: str, target: Target) -> bytes:
 
 
 def _find_linker() -> str:
-    rocm = os.environ.get("ROCM_PATH", "/opt/rocm")
+    rocm = os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME", "/opt/rocm")
     folders = [*os.get_exec_path(), f"{rocm}/llvm/bin", f"{rocm}/bin"]
     linker = shutil.which("ld.lld", path=os.pathsep.join(folders))
     if linker is None:
