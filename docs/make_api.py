@@ -176,9 +176,22 @@ def markdown(docstring: str) -> str:
     return "`".join(parts)
 
 
+def default_of(module: Module, value: ast.expr) -> str:
+    """A reader cannot look up a module's own names, so each gives way to its value, or to dots."""
+    if isinstance(value, ast.Tuple):
+        items = [default_of(module, item) for item in value.elts]
+        return f"({', '.join(items)}{',' * (len(items) == 1)})"
+    text = module.text(value)
+    if isinstance(value, ast.Name) and (text.isupper() or text[0] == "_"):
+        node = find(module, text)[1]
+        is_plain = isinstance(node, ast.Assign) and isinstance(node.value, ast.Constant)
+        return repr(node.value.value) if is_plain else "..."
+    return "..." if text[0] == "_" else text
+
+
 def parameters(module: Module, function: ast.FunctionDef) -> list[str]:
     def spelled(argument: ast.arg, default: ast.expr | None) -> str:
-        return argument.arg + (f"={module.text(default)}" if default else "")
+        return argument.arg + (f"={default_of(module, default)}" if default else "")
 
     given = function.args
     positional = [*given.posonlyargs, *given.args]
@@ -212,7 +225,7 @@ def constructor(module: Module, node: ast.ClassDef) -> list[str] | None:
     if "dataclass" not in marks and "NamedTuple" not in marks:
         return None
     return [
-        name + (f"={owner.text(field.value)}" if field.value else "")
+        name + (f"={default_of(owner, field.value)}" if field.value else "")
         for name, (owner, field) in inside.items()
         if isinstance(field, ast.AnnAssign) and "init=False" not in owner.text(field)
     ]

@@ -24,8 +24,10 @@ from cktile_jit.layout import Distribution
 from cktile_jit.targets import Target
 
 FEATURE = "wgmma"
-#: The waves that start an instruction, the rows that each gets, and the bytes of k that it takes.
-WAVES, ROWS, DEPTH_BYTES = 4, 16, 32
+#: The waves that start an instruction together.
+WAVES = 4
+#: The rows that each gets, and the bytes of k that the instruction takes.
+ROWS, DEPTH_BYTES = 16, 32
 #: The widths of a line in LDS, with the descriptor's code for each.
 LINE_BYTES = {128: 1, 64: 2, 32: 3}
 #: Lines come in groups of this many, in which each keeps its 16-byte pieces in another order.

@@ -46,7 +46,9 @@ _DEFAULT_RUNS = {32: 32, 64: 16, 96: 8, 128: 8}
 
 
 def bank_rule(target: str | Target, kind: str, bits: int) -> BankRule:
-    """The rule for accesses of `bits` a lane. `kind` is one of `KINDS`.
+    """The rule for accesses of `bits` a lane.
+
+    `kind` is "read", "write", "read_transposed", "read2", "write2" or "atomic".
 
     A word is 4 bytes, and word w lies in bank `w % banks`. An instruction serves its lanes in
     phases. Each phase costs one conflict cycle for every distinct word, beyond the first, on its

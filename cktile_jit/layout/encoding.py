@@ -25,9 +25,9 @@ REPLICA = 0
 class Encoding:
     """CK's `tile_distribution_encoding`. Two are equal when they are spelled alike.
 
-    It names a digit by (major, minor). Major 0 is the list of replica digits `rs_lengths`, major i
-    + 1 is dimension i's list in `hs_lengthss`, and minor is the place in that list. An encoding is
-    accepted wherever a distribution is.
+    It names a digit by (major, minor). Major 0 is the list of replica digits `rs_lengths`, and
+    major i + 1 is dimension i's list in `hs_lengthss`. Minor is the place in that list. An encoding
+    is accepted wherever a distribution is.
 
     Example:
 
