@@ -377,11 +377,16 @@ def _wrap(numba_type: Any, value: ir.Value) -> Any:
     if isinstance(numba_type, Register):
         return in_registers(value, numba_type.element, numba_type.count)
     if isinstance(numba_type, types.Number | types.Boolean):
-        return Scalar(value, as_dtype(numpy_dtype(types.unliteral(numba_type))))
+        return Scalar(value, _dtype_of(numba_type))
     if isinstance(numba_type, types.BaseTuple):
         extract = current_trace().builder.extract_value
         return tuple(_wrap(item, extract(value, i)) for i, item in enumerate(numba_type))
     return None if isinstance(numba_type, types.NoneType) else Value(value, numba_type)
+
+
+@lru_cache(maxsize=256)
+def _dtype_of(number: Any) -> DType:
+    return as_dtype(numpy_dtype(types.unliteral(number)))
 
 
 def in_registers(value: ir.Value, dtype: DType, count: int) -> Scalar | Vector:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -153,14 +153,20 @@ class Index:
         other = Index.of(other)
         terms = self.terms or other.terms
         if self.terms and other.terms:
-            sums = {term: self.terms.get(term, 0) + factor for term, factor in other.terms.items()}
-            terms = {term: factor for term, factor in {**self.terms, **sums}.items() if factor}
+            terms = dict(self.terms)
+            for term, factor in other.terms.items():
+                if total := terms.get(term, 0) + factor:
+                    terms[term] = total
+                else:
+                    del terms[term]
         return Index(self.constant + other.constant, terms)
 
     def __mul__(self, other: Any) -> Index:
         other = Index.of(other)
         if not other.terms:
             scale = other.constant
+            if scale == 1:
+                return self
             terms = {term: factor * scale for term, factor in self.terms.items() if scale}
             return Index(self.constant * scale, terms)
         product = other * self.constant + self.only(lambda *_: True) * other.constant
@@ -283,7 +289,13 @@ def _term(operation: str, operands: tuple[Any, ...], facts: Facts) -> Index:
 
 
 def _operation(name: str, a: Index, b: Index) -> Index:
-    return _term(name, (a, b), result_facts(name, current_trace().index_dtype, [a.facts, b.facts]))
+    """A window's accesses repeat the same few."""
+    trace = current_trace()
+    key = name, a, b, trace.index_dtype
+    if (result := trace.simplified.get(key)) is None:
+        facts = result_facts(name, trace.index_dtype, [a.facts, b.facts])
+        result = trace.simplified[key] = _term(name, (a, b), facts)
+    return cast(Index, result)
 
 
 def _at(term: Term, positions: Sequence[Any]) -> Any:
