@@ -60,6 +60,8 @@ class _Tape(torch.overrides.TorchFunctionMode):
         operands = [x for arg in (*args, *named.values()) for x in _flat(arg)]
         if all(_place(x, self.values) < 0 for x in operands):
             return function(*args, **named)
+        if function == torch.Tensor.dtype.__get__ and args[0] is self.values[0]:
+            return torch.float32
         name, is_swapped = _FUNCTIONS.get(f"{function.__name__}", ("", False))
         if name == "getitem":
             return self._look_up(args[0], _flat(args[1]))

@@ -12,6 +12,7 @@ from tests.support.gradients import assert_same, compiled, randn
 
 BIAS, GAIN = randn((2, 120), ())
 DOCUMENTS = torch.arange(140).reshape(2, 70) // 25
+TIMES = 1.7e9 + torch.arange(70, dtype=torch.float64)
 
 
 def reference(score_mod, q, k, v):
@@ -41,7 +42,13 @@ def masks(score, b, h, i, j):
     return score * (2 - torch.logical_or(i % 3 / 2, document).float())
 
 
-@pytest.mark.parametrize("score_mod", [documents, curves, masks])
+def ages(score, b, h, i, j):
+    """float32 cannot tell these times apart, and the root has a pole where its operand is flat."""
+    age = (TIMES[i] - 1.7e9 - TIMES[j] + 1.7e9).abs()
+    return (score * j.clamp(0, 1)).relu().sqrt().clamp(min=0.5) - (age / 8).to(score.dtype)
+
+
+@pytest.mark.parametrize("score_mod", [documents, curves, masks, ages])
 def test_a_function_of_scores_and_positions(one_target, score_mod):
     attend = partial(ours.flex_attention, score_mod=score_mod, enable_gqa=True)
     assert_same(attend, partial(reference, score_mod), inputs(dtype=torch.float32), 1e-4)
@@ -52,7 +59,7 @@ def test_in_a_compiled_graph(one_target):
     assert_same(graph, partial(reference, documents), inputs(dtype=torch.float32), 1e-4)
 
 
-@pytest.mark.parametrize("score_mod", [curves, masks])
+@pytest.mark.parametrize("score_mod", [curves, masks, ages])
 def test_operations_and_methods_compile(one_target, score_mod):
     def attend(*qkv):
         return ours.flex_attention(*qkv, score_mod, enable_gqa=True, return_lse=True)

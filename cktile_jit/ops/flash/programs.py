@@ -43,7 +43,7 @@ OPERATIONS = {
     "maximum": Operation(ck.maximum, lambda y, a, b: _choice(a >= b)),
     "minimum": Operation(ck.minimum, lambda y, a, b: _choice(a <= b)),
     "relu": Operation(lambda a: ck.maximum(a, 0), lambda y, a: _choice(a > 0)[:1]),
-    "float": Operation(lambda a: a, lambda y, a: (1,), True),
+    "float": Operation(lambda a: ck.cast(a, ck.float32), lambda y, a: (1,), True),
     "exp": Operation(ck.exp, lambda y, a: (y,), True),
     "exp2": Operation(ck.exp2, lambda y, a: (y * math.log(2),), True),
     "log": Operation(ck.log, lambda y, a: (1 / a,), True),
@@ -74,14 +74,14 @@ def evaluate(program: str, arguments: Sequence[Any], tables: Sequence[Any]) -> t
         values.append(value)
         slopes.append(slope)
     zeros = ck.full(arguments[0].distribution, 0, ck.float32)
-    return zeros + ck.cast(values[-1], ck.float32), _or_zero(slopes[-1])
+    return zeros + ck.cast(values[-1], ck.float32), ck.cast(_or_zero(slopes[-1]), ck.float32)
 
 
 def _step(
     name: str, words: list[str], values: list[Any], slopes: list[Any], tables: Sequence[Any]
 ) -> tuple[Any, Any]:
     if name == "real":
-        return ck.cast(float(words[0]), ck.float32), None
+        return float(words[0]), None
     if name in ("integer", "boolean"):
         return (int if name == "integer" else bool)(int(words[0])), None
     if name == "table":
@@ -98,9 +98,13 @@ def _step(
     if derivatives is None or all(slope is None for slope in inner):
         return value, None
     pairs = zip(derivatives(value, *operands), inner, strict=True)
-    return value, reduce(
-        operator.add, (outer * slope for outer, slope in pairs if slope is not None)
-    )
+    return value, reduce(operator.add, (_chained(*pair) for pair in pairs if pair[1] is not None))
+
+
+def _chained(outer: Any, slope: Any) -> Any:
+    """Where an operand is flat the result is too, even at a pole, as in `score.relu().sqrt()`."""
+    may_be_flat = all(isinstance(x, ck.DistributedTensor) for x in (outer, slope))
+    return ck.where(slope == 0, 0, outer * slope) if may_be_flat else outer * slope
 
 
 def _or_zero(slope: Any) -> Any:
@@ -108,17 +112,21 @@ def _or_zero(slope: Any) -> Any:
 
 
 def _promoted(operands: list[Any], is_real: bool) -> list[Any]:
-    """As in torch, an integer that meets a float becomes a float32, and no float64."""
-    if is_real or any(getattr(x, "dtype", None) == ck.float32 for x in operands):
-        return [ck.cast(x, ck.float32) for x in operands]
-    return operands
+    """As in torch, an integer that meets a float becomes a float32. Only a table brings float64."""
+    kinds = [ck.float32 if type(x) is float else getattr(x, "dtype", ck.int32) for x in operands]
+    if ck.float64 in kinds:
+        return [ck.cast(x, ck.float64) for x in operands]
+    return (
+        [ck.cast(x, ck.float32) for x in operands] if is_real or ck.float32 in kinds else operands
+    )
 
 
 def _looked_up(table: Any, indices: list[Any]) -> Any:
     def element(index: Sequence[Any]) -> Any:
         pairs = zip(index, table.shape, strict=True)
         value = ck.load_scalar(table, tuple(ck.where(i < 0, i + n, i) for i, n in pairs))
-        return value if table.dtype.kind in "biu" else ck.cast(value, ck.float32)
+        is_kept = table.dtype.kind in "biu" or table.dtype == ck.float64
+        return value if is_kept else ck.cast(value, ck.float32)
 
     tiles = [index for index in indices if isinstance(index, ck.DistributedTensor)]
     if not tiles:
