@@ -15,7 +15,7 @@ from cktile_jit.ops.gemm.arguments import read_dtype
 from cktile_jit.ops.gemm.views import matrix_of
 from cktile_jit.pipelines import HALVES, WHOLE, Format
 from cktile_jit.runtime import empty_like, zeros_like
-from cktile_jit.runtime.following import is_compiling, is_followed, is_traced
+from cktile_jit.runtime.following import is_compiling, is_followed
 
 INPUTS = DTypes(*HALVES.names, "float32")
 _WAVES, _ELEMENTS = 4, 4096
@@ -53,7 +53,7 @@ def quantise(
     Scales are float32 by default, and float8_e8m0fnu ones are rounded up. 4-bit elements come two
     to a byte. For the `b` of a product, quantise weights of (n, k) and take `.T`.
     """
-    if is_compiling() or (is_followed((x,)) and is_traced()):
+    if is_compiling() or is_followed((x,)):
         from cktile_jit.torch.quantising import follow
 
         if (followed := follow(x, dtype, block, scale_dtype)) is not None:

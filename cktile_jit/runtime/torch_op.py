@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 from cktile_jit.errors import TileError
+from cktile_jit.runtime.following import fix_offset, refusing_tangents
 from cktile_jit.runtime.launcher import Launcher
 
 _SCALAR_TYPES = {int: "SymInt", float: "float", bool: "bool"}
@@ -50,8 +51,9 @@ def register_torch_op(
         )
     operator = _Operator(name, kernel, grid, written, scalars, constants or {}, jit_time, allocate)
     mutated = () if allocate else written
-    made = torch.library.custom_op(name, operator.run, mutates_args=mutated, schema=operator.schema)
-    made.register_fake(operator.results)
+    run, fake = (refusing_tangents(part, name) for part in (operator.run, operator.fake))
+    made = torch.library.custom_op(name, run, mutates_args=mutated, schema=operator.schema)
+    made.register_fake(fake)
     if allocate:
         operator.register_backward(made, backward)
     return made
@@ -135,6 +137,12 @@ class _Operator:
                 f"not {[type(result).__name__ for result in results]}"
             )
         return results[0] if len(results) == 1 else results
+
+    def fake(self, *taken: Any, **named: Any) -> Any:
+        for name, value in zip(self.taken, taken, strict=True):
+            if name in self.written:
+                fix_offset(value)
+        return self.results(*taken, **named)
 
     def arguments(self, taken: Sequence[Any], results: Any) -> list[Any]:
         values = dict(zip(self.taken, taken, strict=True))

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 
 from cktile_jit import ops
+from cktile_jit.errors import TileError
 from cktile_jit.ops.flash import cache, passes
 from cktile_jit.ops.flash.rules import ARRAYS, Rules
 from cktile_jit.ops.flash.statistics import STATISTICS
+from cktile_jit.runtime.following import fix_offset
 from cktile_jit.runtime.torch_gradients import no_gradients, outlines
 from cktile_jit.torch.operator import Definition, Operator
 
@@ -49,11 +51,22 @@ def _results(q: Any, k: Any, v: Any, keeps: bool, *others: Any) -> tuple[Any, An
 
 def _forward(q: Any, k: Any, v: Any, keeps: bool, *others: Any) -> tuple[Any, Any]:
     rules, (out, statistics) = Rules(*others), _results(q, k, v, keeps, *others)
+    if rules.query_bounds is not None and rules.query_bounds.is_cpu:
+        _check_lengths(rules)  # A GPU would have to be waited for.
     if not keeps and rules.is_plain(q, k):
         ops.attention(q, k, v, out, causal=rules.right == 0, scale=rules.scale)
     else:
         passes.forward(q, k, v, out, statistics if keeps else None, rules, partial(_workspace, q))
     return out, statistics
+
+
+def _check_lengths(rules: Rules) -> None:
+    sides = ("q", rules.query_bounds, rules.most_queries), ("k", rules.key_bounds, rules.most_keys)
+    for side, bounds, most in sides:
+        if (longest := max(bounds.diff().tolist(), default=0)) > most:
+            raise TileError(
+                f"a packed sequence of {longest} is longer than `max_seqlen_{side}`, {most}"
+            )
 
 
 def _flipped(mask: Any) -> Any:
@@ -145,6 +158,8 @@ class _Append(Definition):
     @staticmethod
     def fake(*args: Any) -> Any:
         q, cos = args[0], args[7]
+        for written in args[3:5]:
+            fix_offset(written)
         return q.new_empty(0 if cos is None else q.shape)
 
 

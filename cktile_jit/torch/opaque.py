@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from cktile_jit.runtime import dry_run, target_for
-from cktile_jit.runtime.following import is_traced, untraced
+from cktile_jit.runtime.following import is_traced, refuse_transforms, refusing_tangents, untraced
 from cktile_jit.runtime.torch_gradients import no_gradients, outlines
 from cktile_jit.torch.products import product_shape
 
@@ -57,6 +57,7 @@ def when_compiled(function: Any) -> Any:
 def call(ready: Callable[..., Any], check: Any, given: dict[str, Any], what: str) -> Any:
     """`ready(*given.values())`. `what` names it in the error of a backward pass."""
     if not (torch.compiler.is_dynamo_compiling() or is_traced()):
+        refuse_transforms(what)
         return _Eager.apply(ready, what, *given.values())
     kinds = "".join(_kind(x) for x in given.values())
     tensors, numbers, constants = (
@@ -77,6 +78,7 @@ def call(ready: Callable[..., Any], check: Any, given: dict[str, Any], what: str
 def unfollowed(ready: Callable[..., Any], check: Any, given: dict[str, Any]) -> Any:
     """A call whose result is, or is made like, an array of another library."""
     what = f"ops.{name_of(check)} of another library's array"
+    refuse_transforms(what)
     with _disable_current_modes():
         return _Eager.apply(ready, what, *given.values())
 
@@ -89,6 +91,7 @@ def _pin(value: Any) -> bool:
     """
     if not isinstance(value, FunctionType):
         return not isinstance(value, MethodType | partial)
+    repr(value)  # It breaks the graph if a closure holds what is no constant, such as `self`.
     if not _GUARDS_IDS:
         return not _has_values(value)
     id(value)
@@ -186,5 +189,5 @@ _operator = torch.library.custom_op(
     mutates_args=(),
     schema="(str form, Tensor[] tensors, Scalar[] numbers) -> Tensor",
 )
-_operator.register_fake(_fake)
+_operator.register_fake(refusing_tangents(_fake, "a ready kernel"))
 _operator.register_autograd(_backward, setup_context=_save)

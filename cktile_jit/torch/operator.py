@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 
-from cktile_jit.runtime.following import is_differentiated, is_traced
+from cktile_jit.runtime.following import (
+    is_differentiated,
+    is_traced,
+    refuse_transforms,
+    refusing_tangents,
+)
 from cktile_jit.runtime.torch_gradients import no_gradients, outlines
 
 
@@ -40,14 +45,14 @@ class Operator:
     """
 
     def __init__(self, name: str, definition: type[Definition]) -> None:
-        definition.name, self._run = name, definition.run
+        definition.name, self._name, self._run = name, name, definition.run
         self.registered = torch.library.custom_op(
             f"cktile_jit::{name}",
             definition.run,
             mutates_args=definition.mutates,
             schema=definition.schema,
         )
-        self.registered.register_fake(definition.fake)
+        self.registered.register_fake(refusing_tangents(definition.fake, name))
         if not definition.mutates:
             self.registered.register_autograd(definition.backward, setup_context=definition.save)
 
@@ -62,4 +67,5 @@ class Operator:
     def __call__(self, *args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or is_traced():
             return self.registered(*args)
+        refuse_transforms(self._name)
         return self._function.apply(*args) if is_differentiated(args) else self._run(*args)

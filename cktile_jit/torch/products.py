@@ -52,6 +52,8 @@ class _Matmul(Definition):
         )
         # 8-bit floats have too few digits for a gradient.
         ctx.dtype = torch.bfloat16 if a.itemsize == 1 else a.dtype
+        if a.dtype == torch.float16 and output.dtype in (torch.bfloat16, torch.float32):
+            ctx.dtype = torch.float32  # The result's gradient may lie outside float16's range.
         ctx.is_column_major = b.ndim > 1 and b.stride(-2) == 1
 
     @classmethod

@@ -135,6 +135,12 @@ def test_a_custom_op_with_a_backward(x):
     torch.library.opcheck(operator, (x, 0.5))
 
 
+def test_a_custom_op_does_not_drop_a_tangent(x):
+    operator = register_power("no_tangent", allocate=new_like)
+    with pytest.raises(ck.TileError, match="not in forward mode"):
+        torch.func.jvp(lambda x: operator(x, 1.0), (x,), (x,))
+
+
 def test_a_custom_op_without_a_backward(x):
     result = register_power("forward_only", allocate=new_like)(x.requires_grad_(), 1.0)
     with pytest.raises(ck.TileError, match="forward_only has no gradient"):

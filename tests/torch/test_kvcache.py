@@ -174,3 +174,26 @@ def test_a_wrong_argument_is_an_error(options, message):
     q, *caches = halves((1, 1, 1, 32), *[(1, 9, 1, 32)] * 2)
     with ck.simulate("gfx942"), pytest.raises(ck.TileError, match=message):
         ours.flash_attn_with_kvcache(q, *caches, **{"k": q, "v": q, "cache_seqlens": 3} | options)
+
+
+def test_a_graph_knows_where_a_slice_of_the_caches_starts(one_target):
+    """Inductor would take a symbolic offset for 0. It needs a C++ compiler, so it is not run."""
+
+    def step(q, caches):
+        return ours.flash_attn_with_kvcache(q, caches[1, 0], caches[1, 1], q, q, cache_seqlens=3)
+
+    def note_offsets(graph, _):
+        (call,) = (node for node in graph.graph.nodes if "append" in str(node.target))
+        offsets.extend(str(x.meta["example_value"].storage_offset()) for x in call.args[3:5])
+        return graph
+
+    (q, caches), offsets = halves((3, 1, 2, 32), (2, 2, 3, 8, 2, 32)), []
+    compiled(step, backend=note_offsets, dynamic=True)(q, caches)
+    assert offsets == [str(x.storage_offset()) for x in caches[1]]
+
+
+def test_learnt_angles_are_refused_a_gradient(one_target):
+    *qkv, angles = halves(*[(1, 2, 1, 32)] * 5, (8, 4))
+    out = ours.flash_attn_with_kvcache(*qkv, angles.requires_grad_(), angles, cache_seqlens=0)
+    with pytest.raises(ck.TileError, match="has no gradient"):
+        out.sum().backward()

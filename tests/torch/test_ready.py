@@ -109,9 +109,46 @@ def test_other_missing_gradients():
     (first,) = torch.autograd.grad(ck.ops.softmax(x), x, x, create_graph=True)
     with pytest.raises(ck.TileError, match="softmax_backward has no gradient"):
         (first + x).sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        ck.ops.softmax(forward_ad.make_dual(x.detach(), x.detach()))
+    with pytest.raises(ck.TileError, match="quantise has no gradient"):
+        (x + ck.ops.quantise(x, "int8").scale).sum().backward()
+    with pytest.raises(ck.TileError, match="`eps` of rmsnorm requires a gradient"):
+        ck.ops.rmsnorm(x, None, x[0, 0])
     assert isinstance(ck.ops.rmsnorm(x.detach().numpy(), x[0]), np.ndarray)
+
+
+def with_dual(function, x):
+    with forward_ad.dual_level():
+        return function(forward_ad.make_dual(x, x))
+
+
+def with_tangent(function, x):
+    return torch.func.jvp(function, (x,), (x,))[1]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        with_dual,
+        with_tangent,
+        lambda function, x: compiled(with_tangent)(function, x),
+        lambda function, x: torch.vmap(function)(x),
+        torch.jit.trace,
+    ],
+)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: ck.ops.softmax(x), lambda x: ck.ops.matmul(x, x.mT, epilogue=relu)],
+)
+def test_transforms_that_would_miss_a_kernel_are_refused(transform, function):
+    with pytest.raises((ck.TileError, RuntimeError), match="but not in forward mode"):
+        transform(function, *randn((2, 8, 8)))
+
+
+def test_a_wide_result_may_have_a_gradient_past_float16():
+    a, b = (x.half().div(1000).requires_grad_() for x in randn((8, 16), (16, 8)))
+    (ck.ops.matmul(a, b, out_dtype=torch.float32).sum() * 1e5).backward()
+    torch.testing.assert_close(a.grad, (1e5 * b.float().sum(1)).half().expand_as(a))
 
 
 def test_a_plan_is_not_taken_where_torch_follows():
@@ -195,9 +232,24 @@ def test_a_graph_has_the_type_of_an_integer_product():
     assert result.is_floating_point() and (result == 9).all()
 
 
-def test_a_trace_records_the_kernel():
+def test_an_epilogue_that_captures_its_module_breaks_the_graph():
+    class Layer(torch.nn.Module):
+        gain = 2.0
+
+        def forward(self, a):
+            return ck.ops.matmul(a, a.T, epilogue=lambda tile: tile * self.gain)
+
+    (a,), layer = randn((8, 16)), Layer()
+    graph = compiled(layer, fullgraph=False)
+    for gain in (2.0, 3.0):
+        layer.gain = gain
+        torch.testing.assert_close(graph(a), a @ a.T * gain)
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_a_trace_records_the_kernel(pre_dispatch):
     x, other = randn((8, 40), (8, 40))
-    traced = make_fx(lambda x: ck.ops.softmax(x))(x)
+    traced = make_fx(lambda x: ck.ops.softmax(x), pre_dispatch=pre_dispatch)(x)
     torch.testing.assert_close(traced(other), other.softmax(-1))
 
 

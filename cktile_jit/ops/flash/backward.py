@@ -157,7 +157,6 @@ def dkv_kernel(
     rows, group = pipeline.scores.lengths[0], options.group
     batch, shared, first = _place(blocks, k.shape[1], rows)
     queries, keys = Queries(q, query_bounds, batch), Keys(k, rules, options, batch)
-    assert keys.count <= blocks * rows, "a packed sequence is longer than `max_seqlen_k`"
     if queries.is_packed and first >= keys.count:
         return
     scoring = Scoring(

@@ -33,10 +33,7 @@ def forward_kernel(
     rest, from_end = divmod(ck.block_id(), blocks)
     batch, head = divmod(rest * stack, q.shape[1])
     first = ck.assume(blocks - 1 - from_end, low=0, high=2**20) * pipeline.q[0]
-    queries, keys = (
-        Queries(q, query_bounds, batch, blocks * pipeline.q[0] // stack),
-        Keys(k, rules, options, batch),
-    )
+    queries, keys = Queries(q, query_bounds, batch), Keys(k, rules, options, batch)
     if queries.is_packed and first >= queries.count * stack:
         return
     scoring = Scoring(

@@ -16,14 +16,12 @@ class Queries:
     """In a kernel: one sequence's rows of any array that is (batch, head, query, ...) like `q`."""
 
     @ck.tile_function
-    def __init__(self, q: Any, bounds: Any, batch: Any, most: Any = _LONGEST) -> None:
-        """The grid has blocks for the `most` queries of a sequence."""
+    def __init__(self, q: Any, bounds: Any, batch: Any) -> None:
         self.batch, self.is_packed = batch, is_given(bounds)
         self.start, self.count = 0, q.shape[2]
         if self.is_packed:
             start, end = (ck.load_scalar(bounds, batch + side) for side in (0, 1))
             self.start, self.count = _span(start, end, q.shape[2])
-            assert self.count <= most, "a packed sequence is longer than `max_seqlen_q`"
 
     def of(self, array: Any, head: Any, stack: int = 1) -> ck.TensorView:
         """As (row, column). A `stack` of heads is dealt out along the rows, query by query."""
