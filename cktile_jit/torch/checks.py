@@ -5,9 +5,11 @@ from __future__ import annotations
 from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 
 from cktile_jit.errors import TileError
+from cktile_jit.ops.scalars import read_flag
 from cktile_jit.torch.casting import autocast
 
 FLOATS = torch.float16, torch.bfloat16, torch.float32
@@ -44,19 +46,38 @@ def number(op: str, name: str, value: Any) -> Any:
     """An optional real number."""
     if value is None or isinstance(value, int | float | torch.SymFloat):
         return value
-    if isinstance(value, Real) or (torch.is_tensor(value) and value.numel() == 1):
-        return float(value)
+    if isinstance(value, Real | np.ndarray) and getattr(value, "ndim", 0) == 0:
+        return float(value)  # To the compiler, NumPy's scalars are arrays.
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        if value.requires_grad and torch.is_grad_enabled():
+            raise TileError(
+                f"`{name}` of {op} requires a gradient, but it is taken as a plain number; "
+                "`.detach()` it, or apply it to the operands yourself"
+            )
+        return float(value.detach())
     raise TileError(f"`{name}` of {op} is {value!r}; pass one real number")
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    """The compiler's symbolic booleans pass for plain ones, but cannot be searched for."""
+    return bool(value) if isinstance(value, bool | torch.SymBool) else read_flag(op, name, value)
 
 
 def count(op: str, name: str, value: Any, least: int | None = 0) -> Any:
     """An integer."""
     if isinstance(value, int | torch.SymInt) or hasattr(value, "__index__"):
         value = value if isinstance(value, int | torch.SymInt) else int(value)
-        if least is None or value >= least:
+        if least is None or not _is_known(value < least):
             return value
     bound = "" if least is None else f" of at least {least}"
     raise TileError(f"`{name}` of {op} is {value!r}; pass an integer{bound}")
+
+
+def _is_known(condition: Any) -> bool:
+    """A graph cannot branch on a number that it reads from a tensor."""
+    if not torch.compiler.is_compiling():
+        return bool(condition)
+    return torch.fx.experimental.symbolic_shapes.statically_known_true(condition)
 
 
 def dropout(op: str, probability: Any, like: Any) -> tuple[Any, Any]:

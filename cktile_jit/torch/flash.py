@@ -159,7 +159,8 @@ def flash_attn_with_kvcache(
         angles = _angles(op, rotary_cos, rotary_sin, q.shape[3])
         options = bool(rotary_interleaved), rules.left >= 0 or rules.right >= 0
         rotated = append(q, *new, k_cache, v_cache, cache_seqlens, rules.entries, *angles, *options)
-        q = q if rotary_cos is None else rotated
+        if rotary_cos is not None:
+            q, given = rotated, (*given, rotary_cos, rotary_sin)
     out, statistics = attend(q, k_cache, v_cache, rules, for_logs=bool(return_softmax_lse))
     out = without_gradient(out.transpose(1, 2), given, op)
     return (out, without_gradient(statistics[0], given, op)) if return_softmax_lse else out
@@ -184,7 +185,7 @@ def _scoring(
         "scale": checks.number(op, "softmax_scale", scale),
         "cap": max(checks.number(op, "softcap", cap) or 0.0, 0.0),
         "left": left,
-        "right": 0 if causal else right,
+        "right": 0 if checks.flag(op, "causal", causal) else right,
         "from_end": True,
     }
 

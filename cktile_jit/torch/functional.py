@@ -11,7 +11,7 @@ import torch
 from cktile_jit.errors import TileError
 from cktile_jit.torch import loss, norms, products
 from cktile_jit.torch.casting import autocast, autocast_for_norm, is_autocasting
-from cktile_jit.torch.checks import count
+from cktile_jit.torch.checks import count, number
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _REDUCTIONS = "none", "mean", "sum"
@@ -70,10 +70,11 @@ def cross_entropy(
     """
     _check_floats("cross_entropy", {"input": input}, {"weight": weight})
     if size_average is not None or reduce is not None:
-        reduction = torch.nn._reduction.legacy_get_string(size_average, reduce)
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
     if reduction not in _REDUCTIONS:
         raise TileError(f"`reduction` of cross_entropy is {reduction!r}; use one of {_REDUCTIONS}")
-    if not 0 <= label_smoothing <= 1:
+    label_smoothing = number("cross_entropy", "label_smoothing", label_smoothing)
+    if label_smoothing is None or not 0 <= label_smoothing <= 1:
         raise TileError(f"`label_smoothing` of cross_entropy is {label_smoothing}; use 0 to 1")
     ignore_index = count("cross_entropy", "ignore_index", ignore_index, least=None)
     axis = 1 if input.ndim > 1 else 0
@@ -111,6 +112,7 @@ def _norm(op: str, x: Any, shape: Any, weight: Any, bias: Any, eps: float | None
         if vector is not None and tuple(vector.shape) != shape:
             raise TileError(f"`{name}` of {op} has shape {tuple(vector.shape)}; it needs {shape}")
     x = autocast_for_norm(op, x)
+    eps = number(op, "eps", eps)
     if eps is None and op == "rms_norm":
         eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     if len(shape) == 1:

@@ -30,6 +30,7 @@ def scaled_dot_product_attention(
     """`softmax(scale * query @ key.mT + attn_mask) @ value` on tensors of (..., sequence, dim).
 
     A boolean mask is True for the keys that take part. With `is_causal`, query i sees keys 0 to i.
+    The mask may also be `causal_lower_right` or `causal_upper_left` of `torch.nn.attention.bias`.
     """
     op = "scaled_dot_product_attention"
     q, k, v = checks.operands(op, query, key, value)
@@ -39,6 +40,9 @@ def scaled_dot_product_attention(
         )
     rank = max(q.ndim, k.ndim, v.ndim)
     q, k, v = (x[(None,) * (4 - x.ndim)] for x in (q, k, v))
+    if enable_gqa and k.shape[-3] != v.shape[-3] and min(k.shape[-3], v.shape[-3]) > 1:
+        common = math.lcm(k.shape[-3], v.shape[-3])
+        k, v = (x.repeat_interleave(common // x.shape[-3], -3) for x in (k, v))
     batches = _broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     shared = _broadcast(k.shape[-3:-2], v.shape[-3:-2])
     # One head of keys for all is a group too, which saves summing its gradients afterwards.
@@ -54,6 +58,10 @@ def scaled_dot_product_attention(
             return x
         return x.expand(*batches, *last).reshape(math.prod(batches), *last)
 
+    is_causal, from_end = checks.flag(op, "is_causal", is_causal), False
+    if hasattr(attn_mask, "seq_len_kv"):
+        from_end = _is_lower_right(op, attn_mask, (q.shape[-2], k.shape[-2]), is_causal)
+        attn_mask, is_causal = None, True
     if attn_mask is not None:
         scores = *heads, q.shape[-2], k.shape[-2]
         _check_mask(op, attn_mask, (*batches, *scores))
@@ -62,7 +70,9 @@ def scaled_dot_product_attention(
     shape = *batches, *result_shape(q.shape, k.shape, v.shape)[1:]
     dropout, seed = checks.dropout(op, dropout_p, q)
     scale, right = checks.number(op, "scale", scale), 0 if is_causal else -1
-    rules = Rules(mask=attn_mask, seed=seed, scale=scale, right=right, dropout=dropout)
+    rules = Rules(
+        mask=attn_mask, seed=seed, scale=scale, right=right, dropout=dropout, from_end=from_end
+    )
     out = attend(q, k, v, rules)[0]
     return out if rank == 4 else out.reshape(shape[-rank:])
 
@@ -120,6 +130,16 @@ def _broadcast(*shapes: Any) -> tuple[int, ...] | None:
             elif shape[axis] != 1 and shape[axis] != lengths[axis]:
                 return None
     return tuple(lengths)
+
+
+def _is_lower_right(op: str, bias: Any, scores: tuple[int, int], is_causal: bool) -> bool:
+    """Of torch's `CausalBias`, a tensor that only names a mask. Its elements are never set."""
+    if is_causal or (bias.seq_len_q, bias.seq_len_kv) != scores:
+        raise TileError(
+            f"`attn_mask` of {op} is causal for {bias.seq_len_q} queries and {bias.seq_len_kv} "
+            f"keys; it must be for {scores[0]} and {scores[1]}, and without `is_causal`"
+        )
+    return bias.variant.name == "LOWER_RIGHT"
 
 
 def _check_mask(op: str, mask: Any, scores: tuple[int, ...]) -> None:

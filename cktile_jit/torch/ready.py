@@ -12,7 +12,6 @@ from cktile_jit.dtypes import as_dtype
 from cktile_jit.errors import TileError
 from cktile_jit.ops.flash.rules import Rules
 from cktile_jit.ops.flash.sizes import result_shape
-from cktile_jit.ops.scalars import read_flag
 from cktile_jit.runtime.following import untraced
 from cktile_jit.torch import attention, checks, norms, opaque, products
 
@@ -51,8 +50,11 @@ def _result(ready: Callable[..., Any], check: Callable[..., Any], given: dict[st
     if name == "softmax":
         return norms.softmax(given["x"])
     if name in ("rmsnorm", "layernorm"):
-        vectors = given["weight"], given.get("bias")
-        return norms.norm(given["x"], *vectors, given["eps"], name == "layernorm")
+        vectors, eps = (
+            (given["weight"], given.get("bias")),
+            checks.number(name, "eps", given["eps"]),
+        )
+        return norms.norm(given["x"], *vectors, eps, name == "layernorm")
     if name == "transpose":
         return products.transpose(given["x"])
     if name == "attention":
@@ -68,7 +70,7 @@ def _result(ready: Callable[..., Any], check: Callable[..., Any], given: dict[st
 
 
 def _attention(q: Any, k: Any, v: Any, out: None, causal: Any, scale: Any) -> Any:
-    op, is_causal = "attention", read_flag("attention", "causal", causal)
+    op, is_causal = "attention", checks.flag("attention", "causal", causal)
     checks.operands(op, q, k, v, casts=False)
     result_shape(q.shape, k.shape, v.shape)
     rules = Rules(scale=checks.number(op, "scale", scale), right=0 if is_causal else -1)

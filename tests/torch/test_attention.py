@@ -2,9 +2,11 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import cktile_jit as ck
 import cktile_jit.torch as ours
@@ -147,3 +149,26 @@ def test_a_graph_that_kept_no_statistics_can_be_trained(one_target):
 def test_what_is_lacking_or_wrong_is_an_error(one_target, call, message):
     with pytest.raises(ck.TileError, match=message):
         call(torch.ones(1, 4, 8, 32, dtype=torch.float16))
+
+
+@pytest.mark.parametrize("bias, diagonal", [(causal_upper_left, 0), (causal_lower_right, 4)])
+def test_a_causal_bias_names_a_diagonal(one_target, bias, diagonal):
+    tensors, seen = inputs(3, 7, (2, 2)), torch.ones(3, 7, dtype=torch.bool).tril(diagonal)
+    theirs = partial(F.scaled_dot_product_attention, attn_mask=seen)
+    assert_same(partial(sdpa, attn_mask=bias(3, 7)), theirs, tensors)
+    with pytest.raises(ck.TileError, match="is causal for 3 queries and 8 keys"):
+        sdpa(*tensors, bias(3, 8))
+
+
+def test_keys_and_values_may_have_different_groups(one_target):
+    shapes = ((1, heads, 5, 32) for heads in (6, 2, 3))
+    assert_like_torch(randn(*shapes, dtype=torch.float16), enable_gqa=True)
+
+
+SCALE = 1 / np.sqrt(8)
+
+
+def test_a_graph_takes_a_numpy_scale(one_target):
+    tensors = inputs(3, 7, (2, 2))
+    graph = compiled(lambda *qkv: sdpa(*qkv, scale=SCALE), fullgraph=False)
+    assert torch.equal(graph(*tensors), sdpa(*tensors, scale=float(SCALE)))

@@ -152,6 +152,15 @@ def varlen(q, bounds, most=8):
     return ours.flash_attn_varlen_func(q[0], q[0], q[0], bounds, bounds, most, most)
 
 
+def test_a_graph_may_read_the_longest_length_from_the_bounds(one_target):
+    def attend(q, bounds):
+        most = bounds.diff().max().item()
+        return ours.flash_attn_varlen_func(q, q, q, bounds, bounds, most, most)
+
+    (q,), bounds = randn((8, 1, 32)), torch.tensor([0, 3, 8])
+    assert torch.equal(compiled(attend)(q, bounds), attend(q, bounds))
+
+
 @pytest.mark.parametrize(
     "call, message",
     [
@@ -161,8 +170,14 @@ def varlen(q, bounds, most=8):
         (lambda q: ours.flash_attn_func(q, q, q, alibi_slopes=q[0, 0, 0]), r"\(1\) or \(1, 1\)"),
         (lambda q: varlen(q, [[0, 8]]), "`cu_seqlens_q` of .* is torch.int32 of"),
         (lambda q: varlen(q, [0, 8, 4]), "or decrease"),
-        (lambda q: varlen(q, [0, 8, 201]), "outside its array"),
-        (lambda q: varlen(q, [0, 200]), "longer than `max_seqlen_q`"),
+        (lambda q: varlen(q, [0, 8, 201], 200), "outside its array"),
+        (lambda q: varlen(q, [0, 200], 199), "200 is longer than `max_seqlen_q`, 199"),
+        (lambda q: varlen(q, [0, 8], 0), "longer than `max_seqlen_q`"),
+        (lambda q: ours.flash_attn_func(q, q, q, causal=q[0, :, 0]), "pass True or False"),
+        (
+            lambda q: ours.flash_attn_func(q, q, q, softcap=torch.ones((), requires_grad=True)),
+            "`softcap` .* requires a gradient",
+        ),
     ],
 )
 def test_what_is_lacking_or_wrong_is_an_error(call, message):
