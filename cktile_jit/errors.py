@@ -44,11 +44,6 @@ class Location(NamedTuple):
         return linecache.getline(self.file, self.line).strip()
 
 
-#: Recent call chains. Each holds its code objects, so that no other takes their ids.
-_chains: dict[Any, tuple[tuple[Location, ...], list[Any]]] = {}
-_MOST_CHAINS = 4096
-
-
 class TileError(Exception):
     """Base of every error: what is wrong, with the values and the remedy, then where.
 
@@ -120,23 +115,12 @@ def user_locations() -> tuple[Location, ...]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if id(frame.f_code) in _kernel_boundaries:
-            return _locations_of(frames)
+            return kernel_locations([(each, each.f_lineno) for each in frames])
         if not is_library_module(frame.f_globals.get("__name__")):
             frames.append(frame)
         frame = frame.f_back
     callers = (x for x in frames if _package(x.f_globals.get("__name__")) not in _LIBRARIES)
     return kernel_locations((each, each.f_lineno) for each in islice(callers, 1))
-
-
-def _locations_of(frames: list[FrameType]) -> tuple[Location, ...]:
-    """Every operation asks, and a frame takes far longer to give its line than its offset."""
-    key = tuple([(id(each.f_code), each.f_lasti) for each in frames])
-    if (known := _chains.get(key)) is None:
-        if len(_chains) > _MOST_CHAINS:
-            _chains.clear()
-        chain = kernel_locations([(each, each.f_lineno) for each in frames])
-        known = _chains[key] = chain, [each.f_code for each in frames]
-    return known[0]
 
 
 def user_frames() -> Iterator[FrameType]:
