@@ -79,9 +79,15 @@ def static_figures() -> Iterator[Figure]:
     def triton(*case: Any, **options: Any) -> str:
         return str(compile_gemm(*case, **options).asm["amdgcn"])
 
-    # The first compile of a process also loads the compiler.
-    for compiler in (compile_matmul, triton):
-        _cold(partial(compiler, "gfx942", (64, 64, 64), 4, "k"))
+    def can_link(kernel: ck.CompiledKernel) -> bool:
+        return kernel.toolchain == "numba-hip" or bool(shutil.which("ld.lld"))
+
+    # The first compile of a process also loads the compiler, and the first link the linker.
+    first, _ = (
+        _cold(partial(x, "gfx942", (64, 64, 64), 4, "k"))[0] for x in (compile_matmul, triton)
+    )
+    if can_link(first):
+        _cold(partial(getattr, first, "code_object"))
     for target, tiles in TILES.items():
         times: dict[str, list[float]] = defaultdict(list)
         for (block, waves), order in product(tiles, "kn"):
@@ -89,7 +95,7 @@ def static_figures() -> Iterator[Figure]:
             kernel, taken = _cold(partial(compile_matmul, *case))
             assert kernel.spills == 0
             times["cktile_jit, to assembly"].append(taken)
-            if kernel.toolchain == "numba-hip" or shutil.which("ld.lld"):
+            if can_link(kernel):
                 _, linking = _cold(partial(getattr, kernel, "code_object"))
                 times["cktile_jit, linked"].append(taken + linking)
             times["Triton, linked"] += [_cold(partial(triton, *case, **x))[1] for x in options]
