@@ -135,6 +135,10 @@ compiler = SimpleNamespace(is_dynamo_compiling=lambda: False)
 _C = SimpleNamespace(
     _cuda_getCurrentRawStream=lambda ordinal: _current[-1],
     _len_torch_dispatch_stack=lambda: 0,
+    _dispatch_tls_is_dispatch_key_included=lambda key: False,
+    DispatchKey=SimpleNamespace(PreDispatch=None),
+    _are_functorch_transforms_active=lambda: False,
+    _is_tracing=lambda: False,
     _cuda_getDevice=lambda: 0,
     _dynamo=SimpleNamespace(
         guards=SimpleNamespace(TensorGuards=_TensorGuards, _empty_strided_cuda=_empty_strided)
