@@ -31,9 +31,10 @@ WEIGHTS = "GPTQ", "MXFP4, repacked"
 
 def run() -> Iterator[Figure | Skipped]:
     if why := missing("gpu", "torch"):
-        yield Skipped("the speed of 4-bit weights", why)
+        yield Skipped("the speed of 4-bit weights and of fp8", why)
     else:
         yield from speeds()
+        yield fp8_speeds()
     if why := missing("triton"):
         yield Skipped("Triton's matrix pipe", why)
     for target, kind in product(CDNA, SCALED):
@@ -155,3 +156,26 @@ def speeds() -> Iterator[Figure]:
         values = {name: 1e6 * ck.do_bench(call, like=a).seconds for name, call in calls.items()}
         note = f"run on {target_for(a)}; zero points and groups of {GROUP}; caches flushed"
         yield Figure(f"4-bit weights, {rows}x{K}x{N}", "us", values, note=note)
+
+
+def fp8_speeds() -> Figure:
+    import torch
+
+    x, w = torch.randn(2, SIZE, SIZE, device="cuda").bfloat16()
+    out, calls = torch.empty_like(x), {}
+    is_fnuz = "fp8_fnuz" in target_for(x).features
+    dtype = ck.float8_e4m3fnuz if is_fnuz else ck.float8_e4m3fn
+
+    def exact(stored: ck.ops.Quantised, block: tuple[int, int]) -> Any:
+        scales = stored.scale.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)
+        return stored.elements.double() * scales
+
+    for title, *blocks in (SCALED["rows"], SCALED["blocks"]):
+        a, b = map(ck.ops.quantise, (x, w), (dtype, dtype), blocks)
+        call = calls[f"cktile_jit, {title}"] = partial(ck.ops.matmul, a, b.T, out)
+        expected = exact(a, blocks[0]) @ exact(b, blocks[1]).T
+        out.fill_(torch.nan)
+        assert (call() - expected).abs().max() < 2**-8 * expected.abs().max()
+    calls["torch, bfloat16"] = partial(torch.matmul, x, w.T, out=out)
+    values = {name: 1e6 * ck.do_bench(call, like=x).seconds for name, call in calls.items()}
+    return Figure(f"fp8, {SIZE}^3", "us", values, note=f"run on {target_for(x)}; caches flushed")

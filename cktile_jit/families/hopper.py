@@ -35,6 +35,12 @@ FAMILY = replace(
             *small_tiles(128, 4),
             GemmTile(16, 32, 512, 4, 4, room=Room.LITTLE),
         ),
+        # A group's sums need registers beside the total.
+        rescaled=(
+            GemmTile(128, 128, 128, 8, 5, "asynchronous", Room.TO_UNPACK),
+            GemmTile(128, 64, 128, 8, 4, "asynchronous"),
+            *small_tiles(128, 4),
+        ),
         tall=GemmTile(256, 128, 128, 16, 4, "asynchronous"),
         attention=(
             ampere.forward(4, 16, 32, max_seq=FEW_QUERIES),

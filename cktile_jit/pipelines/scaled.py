@@ -29,7 +29,12 @@ from cktile_jit.pipelines.scaled_parts import (
     UnpackedPart,
     Unpacker,
 )
-from cktile_jit.pipelines.scaled_products import MxProduct, RescaledProduct
+from cktile_jit.pipelines.scaled_products import (
+    MxProduct,
+    RescaledBlockGemm,
+    RescaledProduct,
+    Rescaling,
+)
 from cktile_jit.pipelines.scales import HALVES, Format, check_operand, scaled_sums, shares_rows
 from cktile_jit.pipelines.schedules import SCHEDULES, Loop
 from cktile_jit.pipelines.streams import (
@@ -126,7 +131,7 @@ class ScaledPipeline:
         m, n, k = block = as_ints(block, "the block (m, n, k)", 1, 3)
         make = partial(GemmPipeline, *way.stand_ins, (m, n, k // way.packing))
         plain = make(**options)
-        if plain.schedule == "asynchronous" and not way.is_plain_in_lds:
+        if plain.schedule == "asynchronous" and not (way.is_plain_in_lds or plain.product.op):
             plain = partial(make, **options)(schedule="lockstep")
         vars(self).update(formats=(a, b), block=block, way=way, plain=plain)
         vars(self).update(mma=self._mma())
@@ -138,6 +143,9 @@ class ScaledPipeline:
             return like
         if name == "rescaled":
             depth = min(depth, *(each.group for each in self.formats))
+        if isinstance(like, ck.BlockGemm):
+            lengths = *self.block[:2], depth
+            return ck.BlockGemm(*types, like.c_dtype, lengths, waves=like.waves, target=like.target)
         ops = [
             op
             for op, (m, n, k) in shapes_of(self.plain.target, *types)
@@ -211,7 +219,9 @@ class ScaledPipeline:
             share_lds(stages, routes, operands[0].in_lds) if schedule.parts == 1 else [None] * 2
         )
         product: Any = mma
-        if self.way.name == "rescaled":
+        if self.way.name == "rescaled" and isinstance(mma, ck.BlockGemm):
+            product = RescaledBlockGemm(mma)
+        elif self.way.name == "rescaled":
             product = RescaledProduct(mma, defers=plain.schedule == "ping_pong")
         a, b = (each.parts(product, stages, direct, shared[each.side]) for each in operands)
         zeros = ck.full(mma.c, 0, mma.c_dtype if product is mma else ck.float32)
@@ -275,7 +285,7 @@ class _Operand:
             stream = make(route, self.in_lds, stages, direct=direct, prepare=prepare, lds=lds)
             self.allocated.append(stream.lds)
             common = walk, stream, operand, lies_along_k(cut), self.dtype
-            is_paired = isinstance(product, MxProduct | RescaledProduct)
+            is_paired = isinstance(product, MxProduct | Rescaling)
             row = place * cut.lengths[0]
             parts.append(ScaledPart(*common, scales, row) if is_paired else UnpackedPart(*common))
         return parts
@@ -284,7 +294,7 @@ class _Operand:
         if self.scale is None:
             return None
         wanted = product.scales(self.side)
-        if isinstance(product, RescaledProduct) and shares_rows(self.form, self.cuts[0]):
+        if isinstance(product, Rescaling) and shares_rows(self.form, self.cuts[0]):
             wanted = wanted.reduced(0).expanded(0)
         stream = ScaleStream(self.scale, self.form, self.window, self.steps, wanted, max(stages, 2))
         self.allocated.append(stream.lds)

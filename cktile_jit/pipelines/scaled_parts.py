@@ -175,5 +175,8 @@ class ScaledPart(UnpackedPart):
         scales = self.scales and self.scales.read(step, k, self.row)
         return super().read(step, k), scales
 
+    def operand(self, step: Any, k: int, depth: int) -> Any:
+        return super().operand(step, k, depth), self.scales and self.scales.read(step, k, self.row)
+
     def zeros(self) -> Any:
         return super().zeros(), self.scales and self.scales.ones()

@@ -29,25 +29,57 @@ class MxProduct(ck.WaveWiseMma):
 
 
 @dataclass(frozen=True)
-class RescaledProduct:
+class Rescaling:
     """Multiplies a slice from zero, and adds it to the sums with its scales.
 
-    Those multiply-adds are spread between the matrix instructions, which hide them. None is left to
-    hide the last few, so if it `defers`, it gives a function that does those, for `settle` to call.
+    It may give a function that completes the sums, for `settle` to call.
     """
 
-    mma: ck.WaveWiseMma
-    defers: bool
-    #: It orders its instructions itself, which leaves `interleave` none.
-    blocks_c = blocks_k = 1
+    mma: Any
 
     def scales(self, side: int) -> ck.Distribution:
         """Their distribution in a slice of A, side 0, or of B."""
         return side_by_side(self.mma.c.reduced(1 - side), 1)
 
+    def settle(self, sums: Any) -> Any:
+        """The sums, for what a product gave."""
+        return sums if isinstance(sums, ck.DistributedTensor) else sums()
+
+    @staticmethod
+    def _factors(a_scale: Any, b_scale: Any) -> Any:
+        scales = a_scale, None if b_scale is None else b_scale.T
+        first, *other = (each.astype(ck.float32) for each in scales if each is not None)
+        return math.prod(other, start=first)
+
+
+class RescaledBlockGemm(Rescaling):
+    """For a `BlockGemm`. One wave's multiply-adds run beside another's product."""
+
+    def start(self, a: Any, b: Any, c: Any) -> Any:
+        sums = self.settle(c)
+        partial, factors = self.mma.start(a[0], b[0]), self._factors(a[1], b[1])
+        return lambda: ck.fma(self.mma.finish(partial).astype(ck.float32), factors, sums)
+
+    def wait(self, pending: int = 0) -> None:
+        self.mma.wait(pending)
+
+    def finish(self, sums: Any) -> Any:
+        return self.settle(sums)
+
+
+@dataclass(frozen=True)
+class RescaledProduct(Rescaling):
+    """For a `WaveWiseMma`. The multiply-adds go between the matrix instructions, which hide them.
+
+    None is left to hide the last few, so if it `defers`, those wait for `settle`.
+    """
+
+    defers: bool
+    #: It orders its instructions itself, which leaves `interleave` none.
+    blocks_c = blocks_k = 1
+
     def __call__(self, a: Any, b: Any, c: Any) -> Any:
         mma, (a, a_scale), (b, b_scale) = self.mma, a, b
-        scales = [x for x in (a_scale, None if b_scale is None else b_scale.T) if x is not None]
         sums, size, done = list(self.settle(c).thread_buffer), mma.op.c.elements, 0
 
         def add(start: int, stop: int) -> None:
@@ -67,8 +99,7 @@ class RescaledProduct:
             ck.sched_barrier()
             start, taken = done, 0
             if issued == 1:
-                first, *other = (each.astype(ck.float32) for each in scales)
-                factors = spread(math.prod(other, start=first), mma.c, ck.float32)
+                factors = spread(self._factors(a_scale, b_scale), mma.c, ck.float32)
                 ck.sched_pin(*map(factors.scalar, range(0, len(sums), size)))
                 taken = mma.blocks_m
             ready = max(issued - _LAG, 0) // mma.blocks_k * size
@@ -79,10 +110,6 @@ class RescaledProduct:
                 ck.sched_idle(spare)
             ck.sched_barrier()
         return finish if self.defers else finish()
-
-    def settle(self, sums: Any) -> Any:
-        """The sums, for what a call gave."""
-        return sums if isinstance(sums, ck.DistributedTensor) else sums()
 
     @property
     def _turns(self) -> int:

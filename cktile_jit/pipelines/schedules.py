@@ -29,6 +29,10 @@ class Part:
     def read(self, step: Any, k: int) -> Any:
         return self.stream.read(step, self.distribution, k)
 
+    def operand(self, step: Any, k: int, depth: int) -> Any:
+        """In place of `read`, for a product that reads LDS itself."""
+        return self.stream.operand(step)[:, k : k + depth]
+
     def zeros(self) -> Any:
         return ck.full(self.distribution, 0, self.stream.dtype)
 
@@ -45,7 +49,7 @@ class Loop(NamedTuple):
     slices: range
     steps: Any
     waves: int
-    #: Gives the sums for what the product gave. Ping-pong calls it once the products have ended.
+    #: Gives the sums for what the product gave. A schedule calls it once the products have ended.
     settle: Callable[[Any], Any] = lambda sums: sums
 
 
@@ -139,10 +143,17 @@ def _fetch_both(loop: Loop, step: Any) -> None:
     ck.async_load_commit()
 
 
+def _start(loop: Loop, step: Any, sums: Any) -> Any:
+    for k in loop.slices:
+        a, b = (part.operand(step, k, loop.slices.step) for part in (*loop.a, *loop.b))
+        sums = loop.product.start(a, b, sums)
+    return sums
+
+
 @ck.tile_function
 def _start_together(loop: Loop) -> Any:
     """With a buffer to spare, one product still runs while the waves meet and start the next."""
-    a, b, gemm = loop.a[0].stream, loop.b[0].stream, loop.product
+    a, gemm = loop.a[0].stream, loop.product
     running = int(a.stages > 2 + a.direct)
     ahead = a.stages - 1 - running if a.direct else 2
     for step in ck.static_range(ahead):
@@ -152,17 +163,18 @@ def _start_together(loop: Loop) -> Any:
         if a.direct:
             ck.async_load_wait(ahead - 1)
         ck.block_sync_lds()
-        sums = gemm.start(a.operand(step), b.operand(step), sums)
+        sums = _start(loop, step, sums)
         _fetch_both(loop, step + ahead)
         gemm.wait(running)
+        sums = loop.settle(sums)
     return gemm.finish(sums)
 
 
 @ck.tile_function
 def _start_by_turns(loop: Loop) -> Any:
     """A wave stalls until its product is nearly done, and then the other half's starts."""
-    a, b, gemm = loop.a[0].stream, loop.b[0].stream, loop.product
-    ahead, turns = a.stages - 1, PingPong(loop.waves, memory_priority=0)
+    ahead, gemm = loop.a[0].stream.stages - 1, loop.product
+    turns = PingPong(loop.waves, memory_priority=0)
     for step in ck.static_range(ahead):
         _fetch_both(loop, step)
     sums = loop.zeros
@@ -170,11 +182,12 @@ def _start_by_turns(loop: Loop) -> Any:
     turns.begin()
     for step in range(loop.steps):
         turns.to_products()
-        sums = gemm.start(a.operand(step), b.operand(step), sums)
+        sums = _start(loop, step, sums)
         ck.async_load_wait(ahead - 2)
         turns.to_memory()
         _fetch_both(loop, step + ahead)
         gemm.wait()
+        sums = loop.settle(sums)
     turns.end()
     return gemm.finish(sums)
 

@@ -60,6 +60,21 @@ def test_the_schedules_of_large_tiles(target, dtype, blocks, scale, depth, rows,
         assert_scaled(a, b, *blocks, scale, store, block=(rows, columns, depth), schedule=schedule)
 
 
+@pytest.mark.parametrize("target", ["sm_90"], indirect=True)
+@pytest.mark.parametrize(
+    "dtype, blocks, block",
+    [
+        (ck.int8, ((1, 128), (128, 128)), (128, 128, 128)),
+        (ck.int8, ((1, None), (32, 1)), (64, 64, 128)),
+        (ck.float8_e4m3fn, ((1, 128), (128, 128)), (128, 64, 64)),
+    ],
+    ids=["by turns", "several groups in a step", "through registers"],
+)
+def test_block_scales_follow_asynchronous_products(target, dtype, blocks, block):
+    a, b = whole(130, 848, dtype=dtype), whole(72, 848, dtype=dtype).T
+    assert_scaled(a, b, *blocks, block=block, waves=block[0] // 16, schedule="asynchronous")
+
+
 @pytest.mark.parametrize(
     "a_dtype, b_dtype, a_block, b_block, scale",
     [
@@ -113,6 +128,13 @@ def test_the_default_loop_for_block_scales_fits_its_registers(target, least):
         matmul(a, a.T, a_scale=scale, b_scale=scale[:32])
     (launch,) = run.launches
     assert not launch.kernel.spills and launch.kernel.report().timing.matrix_use > least
+
+
+def test_hopper_takes_block_scales_to_wgmma_by_default():
+    a, scale = np.empty((4096, 4096), ck.float8_e4m3fn), np.empty((4096, 32), np.float32)
+    with ck.dry_run("sm_90") as run:
+        matmul(a, a.T, a_scale=scale, b_scale=scale[:32])
+    assert "m64n128k16" in run.launches[-1].kernel.asm
 
 
 def test_batches_numbers_and_an_epilogue(one_target):

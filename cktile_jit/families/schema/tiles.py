@@ -26,8 +26,10 @@ class Room(IntEnum):
     LITTLE = 0
     #: An A of 16 bits or more along m, too.
     TO_TRANSPOSE = 1
-    #: Any operands: those that must be widened, or reached through 64-bit pointers, too.
-    PLENTY = 2
+    #: Operands that are widened or unpacked on their way, too.
+    TO_UNPACK = 2
+    #: Any operands: those with many scales, or reached through 64-bit pointers, too.
+    PLENTY = 3
 
 
 class GemmTile(NamedTuple):

@@ -56,7 +56,7 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     elif b.is_unpacked and a.along_k and not a.is_unpacked:
         tiles = tiles_for(target).tall, *tiles
     itemsize = (widened or a.dtype).itemsize
-    is_crowded = any(x.is_large or x.is_unpacked or x.has_many_scales for x in (a, b))
+    is_crowded = any(x.is_large or x.has_many_scales for x in (a, b))
     # Asynchronous products do not mix int8 with uint8, and the others hold operands in registers.
     is_mixed = {a.dtype, b.dtype} == {ck.int8, ck.uint8}
     is_crowded |= is_mixed and tiles[0].schedule == "asynchronous"
@@ -64,8 +64,10 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     if not (a.is_wide and b.is_wide) or itemsize == 8:
         small = (tile for tile in tiles if tile.m * tile.n <= 64 * 64)
         tiles = tuple(tile._replace(k_bytes=min(tile.k_bytes, 32 * itemsize)) for tile in small)
-    elif widened or is_crowded or (itemsize == 1 and not (a.along_k and b.along_k)):
+    elif is_crowded or (itemsize == 1 and not (a.along_k and b.along_k)):
         tiles = tuple(tile for tile in tiles if tile.room >= Room.PLENTY)
+    elif widened or a.is_unpacked or b.is_unpacked:
+        tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_UNPACK)
     elif not a.along_k:
         tiles = tuple(tile for tile in tiles if tile.room >= Room.TO_TRANSPOSE)
     if asked.block:
