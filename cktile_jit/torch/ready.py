@@ -16,11 +16,13 @@ from cktile_jit.runtime.following import untraced
 from cktile_jit.torch import attention, checks, norms, opaque, products
 
 _CHOICES = "block", "waves", "stages", "schedule", "split_k"
+_NUMBERS = "scale", "eps", "a_scale", "b_scale"
 _PLAIN_PRODUCT = ("a", "b", "bias", "out_dtype", *_CHOICES)
 
 
 def follow(ready: Callable[..., Any], check: Callable[..., Any], given: dict[str, Any]) -> Any:
     """`ready` is the function that `planned` made of `check`, and `given` its arguments by name."""
+    given = {name: _as_number(name, x) for name, x in given.items()}
     out, first = given["out"], next(iter(given.values()))
     if torch.compiler.is_dynamo_compiling() and any(map(_is_foreign, given.values())):
         return untraced(ready, *given.values())
@@ -75,6 +77,12 @@ def _attention(q: Any, k: Any, v: Any, out: None, causal: Any, scale: Any) -> An
     result_shape(q.shape, k.shape, v.shape)
     rules = Rules(scale=checks.number(op, "scale", scale), right=0 if is_causal else -1)
     return attention.attend(q, k, v, rules)[0]
+
+
+def _as_number(name: str, x: Any) -> Any:
+    """To the compiler, NumPy's scalars are arrays, and so another library's."""
+    is_scalar = isinstance(x, np.ndarray | np.floating | np.integer) and x.ndim == 0
+    return float(x) if is_scalar and name in _NUMBERS else x
 
 
 def _is_foreign(x: Any) -> bool:

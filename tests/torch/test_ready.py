@@ -183,6 +183,14 @@ def test_one_graph_serves_all_sizes():
             assert torch.equal(graph(*inputs), model(*inputs))
 
 
+@pytest.mark.parametrize("kind, is_whole", [(np.float64, True), (np.float32, False)])
+def test_a_graph_takes_numpys_scalars(kind, is_whole):
+    (x,) = randn((8, 16))
+    graph = compiled(lambda eps: ck.ops.rmsnorm(x, None, eps=eps), fullgraph=is_whole)
+    for eps in (0.5, 2.0):
+        torch.testing.assert_close(graph(kind(eps)), F.rms_norm(x, (16,), eps=eps))
+
+
 def test_a_graph_tells_closures_apart():
     a, b = randn((8, 16), (16, 16))
     is_whole = torch.__version__ >= "2.13"
