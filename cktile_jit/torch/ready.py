@@ -17,6 +17,7 @@ from cktile_jit.torch import attention, checks, norms, opaque, products
 
 _CHOICES = "block", "waves", "stages", "schedule", "split_k"
 _NUMBERS = "scale", "eps", "a_scale", "b_scale"
+_NUMPYS_NUMBERS = np.ndarray, np.floating, np.integer
 _PLAIN_PRODUCT = ("a", "b", "bias", "out_dtype", *_CHOICES)
 
 
@@ -81,8 +82,8 @@ def _attention(q: Any, k: Any, v: Any, out: None, causal: Any, scale: Any) -> An
 
 def _as_number(name: str, x: Any) -> Any:
     """To the compiler, NumPy's scalars are arrays, and so another library's."""
-    is_scalar = isinstance(x, np.ndarray | np.floating | np.integer) and x.ndim == 0
-    return float(x) if is_scalar and name in _NUMBERS else x
+    is_numpys = name in _NUMBERS and isinstance(x, _NUMPYS_NUMBERS)
+    return float(x) if is_numpys and x.ndim == 0 else x
 
 
 def _is_foreign(x: Any) -> bool:
