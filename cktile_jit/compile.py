@@ -21,6 +21,7 @@ from cktile_jit.passes.pressure import note_crowding
 from cktile_jit.passes.products import order_products
 from cktile_jit.passes.scalar_loads import use_scalar_loads
 from cktile_jit.passes.waits import place_waits
+from cktile_jit.passes.waivers import waive_checks
 from cktile_jit.signature import SHORT_GRID, ArgumentSpec, fields
 from cktile_jit.targets import Target, targeting
 
@@ -44,6 +45,7 @@ def stage(
         run_body(body, list(make_arguments(specs)), constants)
         for where, refusal in trace.findings.unprinted.items():
             raise TileError(refusal, where)
+        waive_checks(trace.findings)
         graph = Graph(kernel)
         place_fences(graph)
         use_scalar_loads(graph, trace.findings)

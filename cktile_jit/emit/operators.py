@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeAlias
 
 import numpy as np
@@ -13,7 +14,8 @@ from cktile_jit.emit.promotion import COMPARISONS, kind_of_number
 from cktile_jit.emit.simulator_calls import require
 from cktile_jit.emit.trace import current_trace, is_staging
 from cktile_jit.emit.unwrapped import POLYNOMIAL, unwrapped, where_outgrown
-from cktile_jit.errors import TileError
+from cktile_jit.errors import TileError, user_frames
+from cktile_jit.heap.origins import is_ready_made
 from cktile_jit.intrinsics.arithmetic import OPERATIONS
 from cktile_jit.module import Printed
 
@@ -40,8 +42,6 @@ def apply(operation: str, *operands: Any) -> Any:
         return exact
     if operation in _ROUNDED and (exact := _past_a_narrow_float(operation, *operands)) is not None:
         return exact
-    if operation == "power" and all(map(_is_integer, operands)):
-        _require_a_whole_power(operands[1])
     if operation in POLYNOMIAL and operation != "left_shift":
         operands = where_outgrown(*operands)
     leader: Any = Operand
@@ -49,6 +49,10 @@ def apply(operation: str, *operands: Any) -> Any:
         if isinstance(operand, Operand) and operand._rank > leader._rank:
             leader = operand
     result = leader._apply(operation, operands)
+    if operation == "where":
+        current_trace().findings.choices += operands[1:]
+    elif operation in _PARTIAL and all(map(_is_integer, operands)):
+        _require_a_result(operation, operands, result)
     form = operation in POLYNOMIAL and unwrapped(operation, operands[0], operands[1], result)
     return result._unwrapping_to(form) if form else result
 
@@ -73,10 +77,32 @@ def _is_integer(value: Any) -> bool:
     return not is_float(value.dtype) if hasattr(value, "dtype") else isinstance(value, int)
 
 
-def _require_a_whole_power(exponent: Any) -> None:
-    if isinstance(exponent, Operand) and exponent._facts_here().in_type(exponent.dtype).low < 0:
-        remedy = " is a fraction; make the base a float"
-        require(exponent >= 0, "an integer to the power of ", (exponent, ""), remedy)
+#: The operations on integers that raise for some right operands, and the words round that operand.
+_PARTIAL = {
+    "floor_divide": ("an integer is divided by ", ""),
+    "remainder": ("an integer is divided by ", ""),
+    "left_shift": ("an integer is shifted by the negative count ", ""),
+    "right_shift": ("an integer is shifted by the negative count ", ""),
+    "power": ("an integer to the power of ", " is a fraction; make the base a float"),
+}
+
+
+def _require_a_result(operation: str, operands: tuple[Any, ...], result: Operand) -> None:
+    """NumPy refuses only the power, and it is NumPy that typed integers and tiles follow."""
+    right, divides = operands[1], operation in ("floor_divide", "remainder")
+    is_pythons = not result._rank and all(getattr(x, "weak", isinstance(x, int)) for x in operands)
+    is_known = not isinstance(right, Operand)
+    low, high, _ = Facts.of(int(right)) if is_known else right._facts_here().in_type(right.dtype)
+    may_raise = low <= 0 <= high if divides else low < 0
+    if not may_raise or not (is_pythons or (operation == "power" and not is_known)):
+        return
+    # Ready kernels count on the 0, for the parts of a problem that are empty.
+    if any(is_ready_made(x.f_globals.get("__name__")) for x in islice(user_frames(), 1)):
+        return
+    before, after = _PARTIAL[operation]
+    holds = (right != 0 if divides else right >= 0) if not is_known else result != result
+    quoted = str(right) if is_known else (right, "")
+    require(holds, before, quoted, after or "; test it first, with `if` or `where`", of=result)
 
 
 _ROUNDED = COMPARISONS | {"add", "subtract", "multiply", "divide", "floor_divide", "remainder"}
@@ -161,6 +187,8 @@ class Operand:
         def _facts_here(self) -> Facts: ...
 
         def _elements(self) -> Sequence[Any]: ...
+
+        def _values(self) -> Sequence[Any]: ...
 
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Any:

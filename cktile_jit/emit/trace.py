@@ -93,6 +93,9 @@ class Findings:
     unprinted: dict[tuple[Location, ...], str] = field(default_factory=dict)
     #: What has been loaded from global memory, each with its size in bits.
     loads: list[tuple[ir.Value, int]] = field(default_factory=list)
+    #: The values that a `where` chooses between; and checks, each with the one value that needs it.
+    choices: list[Any] = field(default_factory=list)
+    waivable: list[tuple[ir.Instruction, Any]] = field(default_factory=list)
     #: Index arithmetic that has been emitted, for later accesses to share.
     emitted: dict[Any, Any] = field(default_factory=dict)
     #: Lines for the user's terminal, shown once the kernel is staged.

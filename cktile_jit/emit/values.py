@@ -100,9 +100,10 @@ class Scalar(Operand, Value):
       of 70,000 elements is right.
     - Comparisons of integers are exact, whatever their types. So are `min` and `max` of scalars,
       which for a uint64 and a signed integer give an int64 and a uint64.
-    - As in NumPy, `~` on a boolean is `not`, an integer divided by zero with `//` or `%` gives 0,
-      and a shift by a negative or too large count shifts everything out. The simulator reports an
-      integer to a negative run-time power.
+    - As in NumPy, `~` on a boolean is `not`, floats give infinity or NaN where Python raises, an
+      integer's `//` or `%` by zero gives 0, and a negative or too large count shifts everything
+      out. The simulator reports a zero divisor or a negative count between Python's scalars, and
+      any integer's negative run-time power, unless the result goes on to be chosen by a `where`.
     - To `isinstance` and `type`, it is the `int`, `float`, `bool` or NumPy scalar that it stands
       for. `isinstance(x, ck.Scalar)` tells a run-time number from a JIT-time one.
     """
@@ -166,6 +167,9 @@ class Scalar(Operand, Value):
 
     def _elements(self) -> tuple[Scalar]:
         return (self,)
+
+    def _values(self) -> list[ir.Value]:
+        return [self._ir]
 
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> Scalar:

@@ -1,5 +1,6 @@
 """Work on a kernel's finished control-flow graph. `compile.py` lists these in order.
 
+waivers       drops the simulator's checks of values that a `where` may leave unchosen
 fences        orders a wave's own accesses to memory
 masks         names the lanes that such a fence waits for, on NVIDIA's GPUs
 scalar_loads  makes a load scalar where the wave agrees on it and nothing can have written there

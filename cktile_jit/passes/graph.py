@@ -1,6 +1,8 @@
-"""The control-flow graph of an LLVM function."""
+"""The flow of control and of values in an LLVM function."""
 
 from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
 
 from llvmlite import ir
 
@@ -34,3 +36,19 @@ def _successors(terminator: ir.Instruction) -> list[ir.Block]:
     if isinstance(terminator, ir.SwitchInstr):
         return [terminator.default, *(block for _, block in terminator.cases)]
     return [operand for operand in terminator.operands if isinstance(operand, ir.Block)]
+
+
+def sources(values: Iterable[ir.Value]) -> Iterator[ir.Value]:
+    """These values, all that they are made from, and the code of the functions that they call."""
+    pending, seen = list(values), set()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, ir.Function):
+            pending += [each for block in value.blocks for each in block.instructions]
+        elif isinstance(value, ir.PhiInstr):
+            pending += [incoming for incoming, _ in value.incomings]
+        elif isinstance(value, ir.Instruction):
+            pending += value.operands

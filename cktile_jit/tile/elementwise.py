@@ -17,6 +17,7 @@ from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import describe, kind_of
 from cktile_jit.errors import Location, TileError
 from cktile_jit.layout import named_distribution
+from cktile_jit.passes.graph import sources
 from cktile_jit.tile.tensor import DistributedTensor
 from cktile_jit.tile.threads import claim, get_warp_size
 
@@ -71,7 +72,8 @@ def try_out(
             where,
         )
     branches = [block.terminator for block in current_trace().function.blocks if block.terminator]
-    if _looks_beyond_the_lane([*(element.ir for element in result.thread_buffer), *branches]):
+    made_from = sources([*(element.ir for element in result.thread_buffer), *branches])
+    if any(isinstance(x, ir.Function) and _BEYOND_THE_LANE.match(x.name) for x in made_from):
         raise TileError(
             f"{what} must work element by element, but this one reads other elements or their "
             "indices. It sees one block's tile, which is not a whole row or column; for each "
@@ -79,22 +81,3 @@ def try_out(
             where,
         )
     return result.dtype
-
-
-def _looks_beyond_the_lane(pending: list[ir.Value]) -> bool:
-    """Whether these values, or any that they are made from, come of such an instruction."""
-    seen = set()
-    while pending:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, ir.Function):
-            if _BEYOND_THE_LANE.match(value.name):
-                return True
-            pending += [each for block in value.blocks for each in block.instructions]
-        elif isinstance(value, ir.PhiInstr):
-            pending += [incoming for incoming, _ in value.incomings]
-        elif isinstance(value, ir.Instruction):
-            pending += value.operands
-    return False

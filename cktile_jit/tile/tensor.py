@@ -218,6 +218,9 @@ class DistributedTensor(Operand, Carried):
     def _elements(self) -> tuple[Scalar, ...]:
         return self.thread_buffer
 
+    def _values(self) -> list[Any]:
+        return [pack._ir for pack, _ in self.registers.slots]
+
     @classmethod
     def _apply(cls, operation: str, operands: tuple[Any, ...]) -> DistributedTensor:
         trace = current_trace()

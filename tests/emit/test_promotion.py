@@ -123,6 +123,23 @@ def inverting(out, n):
     ck.store_scalar(out, 0, 2**-n)  # here
 
 
+def dividing_by_zero(out, n):
+    ck.store_scalar(out, 0, ck.ceil_div(n, n - 100_000))  # here
+
+
+def wrapping_round_nothing(out, n):
+    for i in range(2):
+        ck.store_scalar(out, ck.where(n % i > 0, 1, 2), 1)  # here
+
+
+def dividing_by_a_known_zero(out, n):
+    ck.store_scalar(out, 0, n // 0)  # here
+
+
+def shifting_backwards(out, n):
+    ck.store_scalar(out, 0, 1 << ck.thread_id() - 1)  # here
+
+
 def indexing_by_a_byte(out, n):
     ck.store_scalar(out, n.astype(ck.uint8) * 4, 1)  # here
 
@@ -138,12 +155,32 @@ def indexing_by_a_byte(out, n):
         (truncating_infinity, np.int64, "cannot make an integer of inf"),
         (stepping_by_zero, np.int32, "must not be zero"),
         (inverting, np.float32, "to the power of -100000 is a fraction"),
+        (dividing_by_zero, np.int32, "divided by 0"),
+        (wrapping_round_nothing, np.int32, "divided by 0"),
+        (dividing_by_a_known_zero, np.int32, "divided by 0"),
+        (shifting_backwards, np.int32, "negative count -1"),
         (indexing_by_a_byte, np.int32, "640 wraps in uint8"),
     ],
 )
 def test_the_simulator_stops_where_one_is_cut(function, dtype, pattern, simulated):
     with refused(pattern, function):
         ck.tile_kernel(function)[1](np.zeros(64, dtype), 100_000)
+
+
+def test_what_would_raise_may_be_left_unchosen():
+    @ck.tile_function
+    def guarded(t, n):
+        total, k = 0, t % 5 - 2
+        for i in range(n):
+            total += t // i
+        shifted = np.where(k >= 0, (n << k) + 2**k, n >> -k)
+        ones = ck.full(ck.coalesced_distribution((64,), ck.int32, waves=1), 1, ck.int32)
+        in_a_tile = ck.where(t > 0, ones * (n % t), 0).thread_buffer[0]
+        typed = ck.cast(n, ck.int32) // (t - t)
+        return ck.where(t > 99, total, 1) + shifted + in_a_tile + typed + (n // t if t else 0)
+
+    shifted = [7 >> 2, 7 >> 1, 7 + 1, 14 + 2, 28 + 4]
+    assert staged(guarded) == [1 + shifted[t % 5] + (t and 7 % t + 7 // t) for t in range(64)]
 
 
 @pytest.mark.parametrize("n", [3, 2049, 70_000])
