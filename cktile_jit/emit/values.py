@@ -305,7 +305,8 @@ def truth(value: Any) -> Any:
     """`bool(value)`, at run time if it must be."""
     if not isinstance(value, Scalar):
         return bool(value)
-    return value if value.dtype == bool_ else value != 0
+    value = value if value.dtype == bool_ else value != 0
+    return value if value.weak else value.but(weak=True)  # NumPy's booleans would add up to one.
 
 
 def constant(number: Any, dtype: DType) -> Scalar:

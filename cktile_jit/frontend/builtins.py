@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
 
-from cktile_jit.dtypes import float64, int64, is_float, is_signed, uint32, uint64
+from cktile_jit.dtypes import float32, float64, int64, is_float, is_signed, uint32, uint64
 from cktile_jit.emit.arguments import Array
 from cktile_jit.emit.debugging import assertion
 from cktile_jit.emit.operators import Operand, apply
-from cktile_jit.emit.promotion import is_number
+from cktile_jit.emit.promotion import PREDICATES, is_number
 from cktile_jit.emit.trace import current_trace
 from cktile_jit.emit.values import (
     Scalar,
@@ -134,13 +134,16 @@ def _rounding(operation: str) -> Callable[[Any], Scalar]:
 
 
 def _math(operation: str, *operands: Any) -> Any:
-    """`math` computes on an integer in float64, where NumPy takes a float as narrow as it is."""
-    return apply(operation, *(x.astype(float64) if _is_narrow_integer(x) else x for x in operands))
+    result = apply(operation, *map(_real, operands))
+    return truth(result) if operation in PREDICATES and isinstance(result, Scalar) else result
 
 
-def _is_narrow_integer(x: Any) -> bool:
-    dtype = getattr(x, "dtype", int64)
-    return not is_float(dtype) and dtype.itemsize < 4
+def _real(x: Any) -> Any:
+    """`math` computes in Python's floats. float32 stays, since float64 is slow on most GPUs."""
+    dtype = kind_of(x).dtype if is_number(x) else x.dtype
+    if isinstance(x, Scalar) and dtype != float32:
+        return _float(x)
+    return x if is_float(dtype) else x * 1.0
 
 
 def _log(x: Any, base: Any = None) -> Any:
@@ -178,8 +181,8 @@ _ON_RUN_TIME_VALUES: dict[Any, Callable[..., Any]] = {
     math.ceil: _rounding("ceil"),
     math.trunc: _rounding("trunc"),
     math.log: _log,
-    math.fabs: lambda x: abs(x * 1.0),
-    math.pow: lambda x, y: (x * 1.0) ** y,
+    math.fabs: partial(_math, "absolute"),
+    math.pow: lambda x, y: _real(x) ** (y if type(y) is int else _real(y)),
     **{getattr(math, name): partial(_math, name) for name in _SAME_IN_MATH.split()},
 }
 #: By the id of what each stands for.

@@ -25,7 +25,7 @@ def dropped(before: Counter[str] | None, value: Any, source: str, name: str | No
     if before is None or value is None:
         return value
     done = current_trace().tally - before
-    for result in value if type(value) is tuple else (value,):
+    for result in value if type(value) in (tuple, list) else (value,):
         if not isinstance(result, Carried):
             continue
         if isinstance(result, Operand):

@@ -37,7 +37,9 @@ def read_source(function: FunctionType) -> Source:
     filename, namespace = function.__code__.co_filename, function.__globals__
     linecache.checkcache(filename)
     is_hooked = type(namespace.get("__loader__")) not in (SourceFileLoader, type(None), type)
-    return Source("".join(linecache.getlines(filename, namespace)), is_hooked)
+    return Source(
+        "".join(linecache.getlines(filename, namespace)).removeprefix("\ufeff"), is_hooked
+    )
 
 
 def future_flags(code: CodeType) -> int:

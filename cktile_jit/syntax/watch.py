@@ -58,7 +58,9 @@ class Watcher(ast.NodeTransformer):
     # Results that are dropped
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        if isinstance(node.value, ast.Call):
+        if not isinstance(node.value, ast.NamedExpr) and any(
+            isinstance(x, ast.Call) for x in ast.walk(node.value)
+        ):
             node.value = self._dropped(node.value)
             return node
         return self.generic_visit(node)  # type: ignore[return-value]
@@ -125,6 +127,20 @@ class Watcher(ast.NodeTransformer):
     def visit_Dict(self, node: ast.Dict) -> ast.expr:
         node.keys = [key and self._shown("compared", key) for key in node.keys]
         node.values = [self.visit(value) for value in node.values]
+        return node
+
+    def visit_DictComp(self, node: ast.DictComp) -> ast.expr:
+        self.generic_visit(node)
+        node.key = self._hook(node.key, "compared", node.key)
+        return node
+
+    def visit_Set(self, node: ast.Set) -> ast.expr:
+        node.elts = [self._shown("compared", item) for item in node.elts]
+        return node
+
+    def visit_SetComp(self, node: ast.SetComp) -> ast.expr:
+        self.generic_visit(node)
+        node.elt = self._hook(node.elt, "compared", node.elt)
         return node
 
     def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:

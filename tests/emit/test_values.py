@@ -207,3 +207,21 @@ def test_the_simulator_reports_a_uint64_that_an_index_cannot_hold(reader):
         staged(marked, n=57)
         with refused(f"cannot hold {2**63}", function):
             staged(marked, n=58)
+
+
+def counting_truths(x):
+    flags = bool(x), not x > 50, x in (1, 5), x in range(9), any([x > 5]), math.isfinite(x)
+    return sum((flag + flag) * 4**place for place, flag in enumerate(flags))
+
+
+def leaving_float16(x):
+    return math.exp(x / 4) + math.pow(x, 3) + math.fabs(x) * 2000 + math.sqrt(x)
+
+
+@pytest.mark.parametrize(
+    "function, dtype", [(counting_truths, np.float32), (leaving_float16, np.float16)]
+)
+def test_built_ins_give_pythons_numbers_for_typed_ones(one_target, function, dtype):
+    marked = ck.tile_function(function)
+    found = staged(lambda t, n: marked(ck.cast(t, dtype)), dtype=np.float64)
+    assert found == pytest.approx([function(dtype(t)) for t in range(64)], rel=1e-12)

@@ -33,6 +33,10 @@ def through_a_helper(mma, a, b, acc, window):
     twice(acc)  # here
 
 
+def in_a_comprehension(mma, a, b, acc, window):
+    [mma(a, b, acc) for _ in range(2)]  # here
+
+
 def into_a_parameter(mma, a, b, acc, window):
     for _ in range(3):
         acc = mma(a, b, acc)  # here
@@ -68,6 +72,7 @@ def moving_two_at_once(mma, a, b, acc, window):
     [
         (as_a_statement, r"write `acc = mma\(a, b, acc\)`"),
         (through_a_helper, r"write `acc = twice\(acc\)`"),
+        (in_a_comprehension, "is dropped"),
         (into_a_parameter, "return it, and write `acc = "),
         (adding_in_place, "return it, and write `acc = "),
         (scaling_each_item, "nothing reads it"),

@@ -129,6 +129,14 @@ def going_through_text(t, n):
     return sum(1 for _ in str(t))  # here
 
 
+def keying_by_text(t, n):
+    return {f"w{i}": 1 for i in (t, n)}.get("w7", 0)  # here
+
+
+def counting_texts(t, n):
+    return len({f"{t}", f"{n}"})  # here
+
+
 def left_by_a_break(t):
     @ck.tile_function
     def search(items):
@@ -182,6 +190,7 @@ def swallowing(t, n):
 
 IDENTITY = [asking_identity, asking_equality, asking_membership, looking_up_an_object, taking_an_id]
 TEXT = [looking_up_text, comparing_text, measuring_text, slicing_text, going_through_text]
+TEXT += [keying_by_text, counting_texts]
 ANYWHERE = [
     *((function, "which object this is") for function in IDENTITY),
     *((function, "can only be printed") for function in TEXT),
