@@ -6,5 +6,5 @@ branches, cases, loops, labels control flow: it folds, or emits blocks
 attempts, lessons              what a run-time loop carries
 snapshots, shapes, joins       Python's state -> phis
 calls, builtins, ranges        what may be called, and with run-time values
-unknowns, dropped              what Python would get wrong in silence
+unknowns, dropped, methods     what Python would get wrong in silence
 """

@@ -15,6 +15,8 @@ from cktile_jit.emit.values import describe
 from cktile_jit.errors import Location, TileError, kernel_boundary, kernel_locations
 from cktile_jit.frontend.functions import TileFunction
 from cktile_jit.frontend.labels import Unreachable
+from cktile_jit.frontend.methods import watching_methods
+from cktile_jit.heap.reach import roots_of
 
 _NOT_DATA = (
     "An array has only `shape`, `strides`, `dtype`, `ndim` and `size`. To reach its elements, make "
@@ -29,7 +31,8 @@ def run_body(body: TileFunction, arguments: list[Any], constants: Mapping[str, A
     except TileError as error:  # The rewriter's frames would bury a refusal of syntax.
         raise error.with_traceback(None) from error.__cause__
     try:
-        with suppress(Unreachable):  # The body never ends.
+        roots = [*roots_of(body.__wrapped__), *constants.items()]
+        with watching_methods(roots), suppress(Unreachable):  # The body may never end.
             result = _run(staged, arguments, constants)
             if result is not None:
                 raise TileError(

@@ -60,9 +60,9 @@ def tile_function(function: Function) -> Function:
     and unmarked helpers, `range` is Python's own.
 
     Unmarked helpers may use `with`, `yield` and `global`, and may use `try` round JIT-time work or
-    with handlers that raise. Properties, operator methods and installed packages run unchecked
-    unless they are marked, so `is` and `type` in them see the objects that stand for run-time
-    values. `hasattr` does so everywhere.
+    with handlers that raise. Installed packages and what they call back run unchecked, as do
+    functions with no source and the properties and operators of a class made in the kernel. So `is`
+    and `type` there, and `hasattr` everywhere, see the objects that stand for run-time values.
     """
     return cast(
         Function, function if isinstance(function, TileFunction) else TileFunction(function)

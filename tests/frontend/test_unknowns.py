@@ -58,9 +58,44 @@ def an_iterator_that_is_not_used_again(t, n):
     return found
 
 
+@dataclasses.dataclass
+class Sample:
+    value: int
+    flag: bool = False
+
+    def __post_init__(self):
+        self.is_whole = type(self.value) is int
+
+    def __mul__(self, other):
+        return min(self.value, 9) * other if type(other) is int else -1
+
+    @property
+    def is_set(self):
+        return self.flag is True
+
+    @is_set.setter
+    def is_set(self, flag):
+        self.flag = flag is not False
+
+
+def methods_that_python_calls(t, n):
+    sample = Sample(t)
+    for i in range(n):
+        sample.is_set = t > i
+    return sample * n + sample.is_whole * 100 + sample.is_set * 1000
+
+
+def test_a_class_is_left_as_it_was():
+    before = dict(vars(Sample))
+    with pytest.raises(ck.TileError):
+        staged(lambda t, n: Sample(t).missing)
+    assert vars(Sample) == before
+
+
 @pytest.mark.parametrize(
     "function",
     [
+        methods_that_python_calls,
         types_of_numbers,
         identity_that_is_known,
         text_that_is_only_passed_on,
