@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial, reduce
+from types import CellType, GeneratorType
 from typing import Any
 
 from cktile_jit.dtypes import float32, float64, int64, is_float, is_signed, uint32, uint64
@@ -29,6 +30,7 @@ from cktile_jit.frontend.branches import contains, negation
 from cktile_jit.frontend.ranges import Range
 from cktile_jit.frontend.snapshots import Snapshot
 from cktile_jit.frontend.unknowns import identical, identity_of, is_instance, type_of
+from cktile_jit.heap.sorts import referents
 
 
 def is_run_time(values: Iterable[Any]) -> bool:
@@ -77,8 +79,9 @@ def _quantifier(decisive: bool, operation: str) -> Callable[[Iterable[Any]], Any
     """`any`, which a true item decides, or `all`. Run-time items do not cut the search short."""
 
     def quantify(items: Iterable[Any]) -> Any:
+        trace = current_trace()
         result: Any = not decisive
-        undecided: tuple[Snapshot, int] | None = None
+        undecided: tuple[Snapshot, int, int] | None = None
         for item in map(truth, items):
             if item is decisive:
                 result = decisive
@@ -86,17 +89,28 @@ def _quantifier(decisive: bool, operation: str) -> Callable[[Iterable[Any]], Any
             if isinstance(item, Scalar):
                 result = apply(operation, result, item)
                 if undecided is None and isinstance(items, Iterator):
-                    undecided = Snapshot([("the items", items)]), current_trace().tally["stores"]
-        if undecided and (
-            undecided[0].needs_restoring() or undecided[1] != current_trace().tally["stores"]
-        ):
-            raise TileError(
-                "Python would stop at the first item that decides, but here all are made, and one "
-                "has an effect; make a list of them first, or write a loop with `break`"
-            )
+                    undecided = (
+                        _state_round(items),
+                        trace.tally["stores"],
+                        len(trace.findings.waivable),
+                    )
+        if undecided:
+            state, stores, checks = undecided
+            if state.needs_restoring() or stores != trace.tally["stores"]:
+                raise TileError(
+                    "Python would stop at the first item that decides, but here all are made, and "
+                    "one has an effect; make a list of them first, or write a loop with `break`"
+                )
+            trace.findings.choices += [value for _, value in trace.findings.waivable[checks:]]
         return result
 
     return quantify
+
+
+def _state_round(items: Iterator[Any]) -> Snapshot:
+    """A generator's own variables end with it. Its function leads to those that it shares."""
+    parts = referents(items) if isinstance(items, GeneratorType) else [items]
+    return Snapshot(("the items", part) for part in parts if not isinstance(part, CellType))
 
 
 def _int(value: Any) -> Scalar:

@@ -225,3 +225,20 @@ def test_built_ins_give_pythons_numbers_for_typed_ones(one_target, function, dty
     marked = ck.tile_function(function)
     found = staged(lambda t, n: marked(ck.cast(t, dtype)), dtype=np.float64)
     assert found == pytest.approx([function(dtype(t)) for t in range(64)], rel=1e-12)
+
+
+def test_any_and_all_of_items_that_python_would_not_reach():
+    def function(t, n):
+        divides = any(n % t == 0 if k else t == 0 for k in (0, 1))
+        return divides + 2 * all(t > k and t % k for k in (2, 3, n))
+
+    assert_as_python(function)
+
+
+def test_an_item_that_python_would_not_reach_may_not_assign():
+    def function(t, n):
+        found = any((last := k) > t for k in (1, 5))  # here
+        return found + last
+
+    with refused("first item that decides", function):
+        staged(ck.tile_function(function))
