@@ -76,9 +76,9 @@ def test_a_tile_cannot_leave_a_loops_rehearsal_in_a_cache(one_target):
 
 
 @pytest.mark.parametrize("function", [numba.njit(lambda x: x + 1), first_lane(ck.int32)])
-def test_numba_is_called_from_a_helper_but_not_from_an_unmarked_property(function, simulated):
+def test_numba_is_called_from_a_helper_but_not_from_a_library_callback(function, simulated):
     class Lane:
-        @property
+        @functools.cached_property
         def mapped(self):
             return function(ck.thread_id())  # here
 
@@ -86,7 +86,7 @@ def test_numba_is_called_from_a_helper_but_not_from_an_unmarked_property(functio
         return function(t)
 
     assert staged(helper) == staged(ck.tile_function(helper))
-    with refused("mark this helper `@tile_function`", Lane.mapped.fget):
+    with refused("mark this helper `@tile_function`", Lane.mapped.func):
         staged(lambda t, n: Lane().mapped)
 
 

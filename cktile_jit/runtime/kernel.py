@@ -76,9 +76,10 @@ class Kernel(Launcher):
 
     Some things cannot be watched, and are read only when the kernel compiles:
 
-    - Files, clocks, what a `functools.cache` has stored, and objects that cannot be pickled.
-    - The body of a Numba `@overload`, and the globals and settings of an installed package that
-      does not import `cktile_jit`, such as torch's default dtype.
+    - Files, clocks, loggers, objects that cannot be pickled, and what a library's callable holds,
+      such as a `functools.cache`'s results or an `np.vectorize`'s function.
+    - The body of a Numba `@overload`, and the globals and settings of Python's library or of an
+      installed package that does not import `cktile_jit`, such as torch's default dtype.
     - What the body itself changes, such as a list that it appends to.
 
     `ck.tile_kernel(kernel.__wrapped__)` is the same kernel with nothing remembered.
