@@ -1,5 +1,6 @@
 """Where the tests' launches go: to the simulator, or with `--gpu`, to this machine's card."""
 
+import gc
 import os
 import signal
 import tempfile
@@ -36,6 +37,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and the tests of it would wait for ever.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # With torch loaded, a full collection takes a second.
+    gc.set_threshold(20_000, 20, 100)
     scratch = tempfile.TemporaryDirectory(prefix="cktile-tests-")
     config.add_cleanup(scratch.cleanup)
     os.environ["CKTILE_CACHE_DIR"] = os.path.join(scratch.name, "cache")
