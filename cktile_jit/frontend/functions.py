@@ -54,10 +54,8 @@ class TileFunction:
 def tile_function(function: Function) -> Function:
     """Mark a helper that branches or loops on run-time values. It is inlined where it is called.
 
-    Helpers that only compute need no mark. Outside a kernel, the function runs as plain Python.
-
-    Functions and lambdas that are defined inside a kernel need no mark either. In comprehensions
-    and unmarked helpers, `range` is Python's own.
+    Outside a kernel, it runs as plain Python. Functions and lambdas that are defined inside a
+    kernel need no mark. In comprehensions and unmarked helpers, `range` is Python's own.
 
     Unmarked helpers may use `with`, `yield` and `global`, and may use `try` round JIT-time work or
     with handlers that raise. Installed packages and what they call back run unchecked, as do

@@ -58,10 +58,9 @@ class Watcher(ast.NodeTransformer):
     # Results that are dropped
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
-        if not isinstance(node.value, ast.NamedExpr) and any(
-            isinstance(x, ast.Call) for x in ast.walk(node.value)
-        ):
-            node.value = self._dropped(node.value)
+        call = next((x for x in ast.walk(node.value) if isinstance(x, ast.Call)), None)
+        if call and not isinstance(node.value, ast.NamedExpr):
+            node.value = self._dropped(node.value, call)
             return node
         return self.generic_visit(node)  # type: ignore[return-value]
 
@@ -69,7 +68,7 @@ class Watcher(ast.NodeTransformer):
         unpacks = any(isinstance(target, ast.Tuple | ast.List) for target in node.targets)
         node.targets = [self.visit(target) for target in node.targets]
         if name := self._unread.get(node):
-            node.value = self._dropped(node.value, ast.Constant(name))
+            node.value = self._dropped(node.value, node.value, ast.Constant(name))
         else:
             node.value = (
                 self._shown("used", node.value)
@@ -87,8 +86,8 @@ class Watcher(ast.NodeTransformer):
             ]
         return node
 
-    def _dropped(self, value: ast.expr, *name: ast.expr) -> ast.expr:
-        source = ast.Constant(ast.unparse(value))
+    def _dropped(self, value: ast.expr, quoted: ast.expr, *name: ast.expr) -> ast.expr:
+        source = ast.Constant(ast.unparse(quoted))
         return self._hook(
             value, "dropped", self._hook(value, "tally"), self.visit(value), source, *name
         )

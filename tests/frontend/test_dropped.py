@@ -72,7 +72,7 @@ def moving_two_at_once(mma, a, b, acc, window):
     [
         (as_a_statement, r"write `acc = mma\(a, b, acc\)`"),
         (through_a_helper, r"write `acc = twice\(acc\)`"),
-        (in_a_comprehension, "is dropped"),
+        (in_a_comprehension, r"write `acc = mma\(a, b, acc\)`"),
         (into_a_parameter, "return it, and write `acc = "),
         (adding_in_place, "return it, and write `acc = "),
         (scaling_each_item, "nothing reads it"),
