@@ -7,7 +7,7 @@ To other threads, that does just what the method does.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from types import FunctionType
 from typing import Any
@@ -24,8 +24,9 @@ def watching_methods(roots: Iterable[Root]) -> Iterator[None]:
         for kind in Reach(roots).classes():
             for name, member in list(vars(kind).items()):
                 if (stand_in := _stand_in(name, member)) is not member:
-                    type.__setattr__(kind, name, stand_in)
-                    stack.callback(type.__setattr__, kind, name, member)
+                    with suppress(TypeError):  # A metaclass in C, as ctypes has, may forbid it.
+                        type.__setattr__(kind, name, stand_in)
+                        stack.callback(type.__setattr__, kind, name, member)
         yield
 
 

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import ctypes
 import dataclasses
 import functools
 import numbers
@@ -85,6 +86,17 @@ def methods_that_python_calls(t, n):
     return sample * n + sample.is_whole * 100 + sample.is_set * 1000
 
 
+class Header(ctypes.Structure):
+    SIZE = 3
+
+    def __repr__(self):
+        return "Header"
+
+
+def a_class_that_is_closed_to_staging(t, n):
+    return t * Header.SIZE + n
+
+
 def test_a_class_is_left_as_it_was():
     before = dict(vars(Sample))
     with pytest.raises(ck.TileError):
@@ -96,6 +108,7 @@ def test_a_class_is_left_as_it_was():
     "function",
     [
         methods_that_python_calls,
+        a_class_that_is_closed_to_staging,
         types_of_numbers,
         identity_that_is_known,
         text_that_is_only_passed_on,
