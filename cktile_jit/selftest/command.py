@@ -10,7 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 import cktile_jit as ck
 from cktile_jit.backends.discovery import find_toolchain, why_no_gpu
 from cktile_jit.runtime import device_for
-from cktile_jit.selftest import conversions, hazards, instructions, programs
+from cktile_jit.selftest import conversions, hazards, instructions, programs, schedules
 from cktile_jit.selftest.check import Check, difference
 from cktile_jit.selftest.inputs import Inputs
 from cktile_jit.selftest.probes import machine_code_questions
@@ -28,6 +28,8 @@ def checks(target: ck.Target) -> Iterator[Check]:
         conversions.widening_checks,
         hazards.hazard_checks,
         programs.kernel_checks,
+        schedules.product_checks,
+        schedules.attention_checks,
         programs.example_checks,
     ):
         yield from group(target, Inputs())
