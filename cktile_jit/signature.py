@@ -14,6 +14,8 @@ MULTIPLES = (16, 8, 1)
 #: With up to this many blocks along its first axis, twice `block_id(0) * 256` fits 32 bits.
 SHORT_GRID = 1 << 22
 MAX_BLOCKS_YZ = 65535
+#: A window of 512 rows spans under 2 GiB if they are fewer bytes apart than this.
+LONG_STRIDE = 1 << 22
 
 
 class ArraySpec(NamedTuple):
@@ -33,6 +35,8 @@ class ArraySpec(NamedTuple):
     large: bool
     #: Of a large one with no such axis, those at each index of which the rest is not large.
     outer_axes: tuple[int, ...] = ()
+    #: Of a large one, whether the strides of the last two axes are under `LONG_STRIDE`.
+    short_strides: bool = False
 
 
 class ScalarSpec(NamedTuple):

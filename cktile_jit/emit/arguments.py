@@ -17,7 +17,7 @@ from cktile_jit.emit.uniformity import Uniform
 from cktile_jit.emit.values import Scalar, as_python_int
 from cktile_jit.errors import TileError
 from cktile_jit.intrinsics.types import Space, llvm_type
-from cktile_jit.signature import ArgumentSpec, ArraySpec, Field, ScalarSpec, fields
+from cktile_jit.signature import LONG_STRIDE, ArgumentSpec, ArraySpec, Field, ScalarSpec, fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +106,8 @@ def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument])
             facts = Facts(0, longest, spec.length_multiple if axis == spec.unit_axis else 1)
         else:
             farthest = 1 << 62 if all_wide or axis in spec.outer_axes else (1 << 31) - 1
+            if spec.short_strides and axis >= spec.ndim - 2:
+                farthest = LONG_STRIDE // spec.dtype.itemsize - 1
             multiple = max(spec.alignment // spec.dtype.itemsize, 1)
             facts = Facts(-farthest if spec.backwards else 0, farthest, multiple)
         number = Scalar(value, dtype, weak=True, facts=facts, uniform=Uniform.IN_BLOCK)

@@ -15,6 +15,7 @@ from cktile_jit.dtypes import as_dtype, bool_, float64, int32, int64, is_integer
 from cktile_jit.errors import TileError
 from cktile_jit.runtime.arrays import Array, library_of
 from cktile_jit.signature import (
+    LONG_STRIDE,
     MAX_ACCESS_BYTES,
     MULTIPLES,
     ArgumentSpec,
@@ -128,6 +129,7 @@ def _array_spec(array: Array, strides: list[int], unit_axis: int | None) -> Arra
         backwards=min(strides, default=0) < 0,
         large=large,
         outer_axes=outer_axes(array.dtype.itemsize, array.shape, strides) if large else (),
+        short_strides=large and are_short(strides),
     )
 
 
@@ -148,6 +150,10 @@ def outer_axes(itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> t
     order = sorted(range(len(shape)), key=lambda axis: -reach[axis])
     choices = (order[:count] for count in range(1, len(shape)) if min(strides) >= 0)
     return tuple(sorted(next((x for x in choices if _is_small(itemsize, shape, strides, x)), ())))
+
+
+def are_short(strides: Sequence[int]) -> bool:
+    return all(abs(stride) < LONG_STRIDE for stride in strides[-2:])
 
 
 def _address(array: Array) -> int:
@@ -189,6 +195,8 @@ def _broken_array_assumptions(spec: ArraySpec, argument: Array) -> Iterator[str]
         yield f"must be under 2 GiB and 2**31 elements, 2**30 on an axis, but is {shape}"
     if spec.outer_axes and not _is_small(spec.dtype.itemsize, shape, strides, spec.outer_axes):
         yield f"must be under 2 GiB at each index of axes {spec.outer_axes}, but is {shape}"
+    if spec.short_strides and not are_short(stepping_strides(argument)):
+        yield f"needs strides under {LONG_STRIDE} bytes on its last two axes, not {strides}"
 
 
 def _kind(spec: ArgumentSpec) -> str:

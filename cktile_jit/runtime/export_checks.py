@@ -30,7 +30,7 @@ def _is_possible(program: Program) -> bool:
             is_among(spec.ndim, range(_MOST_AXES + 1))
             and (spec.unit_axis is None or is_among(spec.unit_axis, range(spec.ndim)))
             and all(is_among(n, (1, 2, 4, 8, 16)) for n in (spec.alignment, spec.length_multiple))
-            and type(spec.backwards) is type(spec.large) is bool
+            and type(spec.backwards) is type(spec.large) is type(spec.short_strides) is bool
             and all(is_among(axis, range(spec.ndim)) for axis in spec.outer_axes)
         )
 

@@ -171,9 +171,13 @@ def _describe(program: Program, code_name: str) -> dict[str, Any]:
 
 
 def _assumptions(spec: ArgumentSpec) -> dict[str, Any]:
-    """An array's `outer_axes` are left out where it has none."""
+    """What only a large array assumes is left out for the others."""
     fields = {**spec._asdict(), "dtype": spec.dtype.name}
-    return {name: list(x) if isinstance(x, tuple) else x for name, x in fields.items() if x != ()}
+    return {
+        name: list(x) if isinstance(x, tuple) else x
+        for name, x in fields.items()
+        if x or name not in ArraySpec._field_defaults
+    }
 
 
 def _read_spec(argument: dict[str, Any]) -> ArgumentSpec:

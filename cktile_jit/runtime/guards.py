@@ -21,6 +21,7 @@ from cktile_jit.runtime.arguments import (
     LARGE_SPAN,
     MULTIPLE_BY_LOW_BITS,
     Argument,
+    are_short,
     outer_axes,
     specialise,
     stepping_strides,
@@ -204,6 +205,7 @@ class Guards:
             )
             found = f"{self.held(outer_axes)}({itemsize}, ({', '.join(lengths)},), ({signed}))"
             self.require(f"{found} == {spec.outer_axes}")
+            self.require(f"{self.held(are_short)}(({signed})) == {spec.short_strides}")
         in_elements = [
             (stride if item == 1 else f"{stride} // {item}") if axis in others else "0"
             for axis, stride in enumerate(strides)

@@ -208,16 +208,20 @@ class BufferAddressing(Addressing):
       access is in range with the wave's offset and without it.
     - Outside, the lane's offset is out of range by itself. The wave's is below the buffer's size,
       from which RDNA subtracts it: it is masked, or leads to a place that is promised to exist.
+
+    The base is a compact view's address. In any other it is the window's corner, which then stands
+    for the view's start in all of the above.
     """
 
     def operands(self, access: Access) -> tuple[Value, Scalar, Scalar]:
         """The descriptor, the lane's offset and the wave's, in bytes."""
-        offset = access.offset * self.view.dtype.itemsize
+        offset = (access.offset - self._start) * self.view.dtype.itemsize
         shared = self._once(self._origins_share)
-        if shared.terms and loop_depth() and not any(self.planner.window.in_bounds):
+        may_move = (shared.terms or self._start.terms) and loop_depth()
+        if may_move and not any(self.planner.window.in_bounds):
             # A checked access is recomputed in each step anyway, so its row need hold no register.
             shared = offset.only(_suits_a_scalar_offset)
-        elif shared.terms and loop_depth() and self._is_narrow(access):
+        elif may_move and self._is_narrow(access):
             # Narrow accesses are many, and their offsets would take as many registers as their
             # data. Those with the same checks lie a promised distance apart, so they share one.
             apart = offset - self._done.setdefault(access.bounds, offset)
@@ -246,8 +250,12 @@ class BufferAddressing(Addressing):
         )
         return nbytes if inside is True else apply("where", inside, nbytes, -_BUFFER_BYTES)
 
+    @property
+    def _start(self) -> Index:
+        return Index() if self.view.compact else self.planner.corner
+
     def _buffer(self) -> Any:
-        return call(memory.make_buffer, self._pointer(), constant(_BUFFER_BYTES, uint32))
+        return call(memory.make_buffer, self._pointer(self._start), constant(_BUFFER_BYTES, uint32))
 
     def _origins_share(self) -> Index:
         """The origin's share of every offset. A moving window then changes one scalar register."""
@@ -258,7 +266,7 @@ class BufferAddressing(Addressing):
             else Index()
             for start, promised in zip(planner.origin, promises, strict=True)
         ]
-        if any(planner.window.anchors):
+        if any(planner.window.anchors) or not self.view.compact:
             return Index()
         there, zero = (planner.locator.locate(at)[0] for at in (chosen, [Index()] * len(chosen)))
         return ((there - zero) * self.view.dtype.itemsize).only(_suits_a_scalar_offset)
@@ -330,16 +338,27 @@ def is_all_zero_bits(value: Scalar) -> bool:
     return repr(getattr(value.ir, "constant", None)) in ("0", "0.0")
 
 
+def fits_a_buffer(planner: Planner) -> bool:
+    """Whether 32 bits reach all of a window, from its view's address or from its own corner."""
+    window = planner.window
+    if window.view.compact:
+        return True
+    if window.is_gather or not planner.corner.uniform:
+        return False
+    within = planner.locator.locate(planner.anywhere())[0] - planner.corner
+    return within.is_below(_BUFFER_BYTES // window.dtype.itemsize)
+
+
 def addressing(planner: Planner, only_if: Any = True, cache: str | None = None) -> Addressing:
     """The cheapest way that the target has to reach the window's view."""
     trace, view = current_trace(), planner.window.view
     # LLVM would hoist a buffer load out of a loop that polls; a pointer's can be volatile.
     if view.space is Space.LDS or "buffer" not in trace.target.features or cache == "bypass":
         return Addressing(planner, only_if)
-    if not view.compact:
+    if not fits_a_buffer(planner):
         trace.note_fallback(
-            "the view has a negative stride or spans 2 GiB, so it is reached through 64-bit "
-            "pointers and not a buffer descriptor"
+            "the view has a negative stride or spans 2 GiB, as the window may, so it is reached "
+            "through 64-bit pointers and not a buffer descriptor"
             + f"; a slice at one index of axes {view.outer_axes} would not be"
             * bool(view.outer_axes)
         )

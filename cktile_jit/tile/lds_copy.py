@@ -23,7 +23,7 @@ from cktile_jit.intrinsics.types import Space
 from cktile_jit.layout import Distribution
 from cktile_jit.layout.arguments import as_int, is_power_of_two
 from cktile_jit.signature import MAX_ACCESS_BYTES
-from cktile_jit.tile.addressing import Addressing, BufferAddressing
+from cktile_jit.tile.addressing import Addressing, BufferAddressing, fits_a_buffer
 from cktile_jit.tile.index import Index
 from cktile_jit.tile.narrowing import indexing
 from cktile_jit.tile.ordering import copying
@@ -87,16 +87,17 @@ def async_load_bytes(source: TileWindow, distribution: Distribution) -> int:
             fits = distribution.replicas == 1
         else:
             sizes = math.prod(source.lengths), distribution.threads
-            fits = _suits_a_buffer(source) and all(map(is_power_of_two, sizes))
+            fits = _suits_a_buffer(reader) and all(map(is_power_of_two, sizes))
         if fits and row.bytes <= widest:
             return row.bytes
     return 0
 
 
-def _suits_a_buffer(window: TileWindow) -> bool:
+def _suits_a_buffer(reader: Planner) -> bool:
     """A swizzle mixes rows that are shorter than the banks, and so their gathered indices."""
+    window = reader.window
     has_long_rows = window.lengths[-1] * window.dtype.itemsize >= _BANK_BYTES
-    return window.view.compact and (has_long_rows or not _index_axes(window))
+    return fits_a_buffer(reader) and (has_long_rows or not _index_axes(window))
 
 
 @not_rehearsed
@@ -174,8 +175,8 @@ def _consecutive(row: LdsCopy, reader: Planner, writer: Planner) -> _Copies:
     distribution, window = reader.distribution, reader.window
     assert distribution is not None
     threads, width = distribution.threads, row.bytes // window.dtype.itemsize
-    if not window.view.compact or writer.window.is_gather:
-        raise TooWide("the destination is gathered, or the source runs backwards or spans 2 GiB")
+    if not fits_a_buffer(reader) or writer.window.is_gather:
+        raise TooWide("the destination is gathered, or the source may run backwards or span 2 GiB")
     # Threads copy each other's elements, so all of the tile's must agree on where those are.
     lanes = get_warp_size()
     if threads % lanes or not acts_as_one(reader, writer):
@@ -272,7 +273,7 @@ def _inverse_layout(writer: Planner) -> tuple[Index, Any]:
     """Where the window starts in LDS, and the coordinates of what lies 1, 2, 4, ... further."""
     window = writer.window
     size = math.prod(window.lengths)
-    corner, _ = writer.locator.locate(writer.origin)
+    corner = writer.corner
     anywhere, _ = writer.locator.locate(writer.anywhere())
     if not writer.widest().is_unchecked:
         raise TooWide("the destination may leave its view")

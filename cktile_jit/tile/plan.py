@@ -96,6 +96,11 @@ class Planner:
         parts = offset, *self.origin, *self.view_lengths, *chain(*bounds)
         return uniformity(*parts, self.window.view.address)
 
+    @cached_property
+    def corner(self) -> Index:
+        """The offset of the window's origin."""
+        return self.locator.locate(self.origin)[0]
+
     def anywhere(self) -> list[Index]:
         """The coordinates of an unknown element of the window."""
         spans = enumerate(zip(self.origin, self.window.lengths, strict=True))

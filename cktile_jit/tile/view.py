@@ -43,9 +43,10 @@ class TensorView(Carried):
     `view[i, j]` and `view[:, j]` drop dimensions, at run-time indices.
 
     On AMD GPUs, a lane outside the view is given an offset past the end of its buffer. So a bounds
-    check costs a comparison and a select, and no branch. Views with a negative stride or of 2 GiB
-    and more, and all views on NVIDIA GPUs, use pointers and predicated accesses instead. A slice
-    such as `experts[i]` counts by its own size, if the wave's lanes agree on `i`.
+    check costs a comparison and a select, and no branch. Views with a negative stride, and all
+    views on NVIDIA GPUs, use pointers and predicated accesses instead. So does a view of 2 GiB or
+    more if the window gathers, or steps along an axis with a stride of 4 MiB. A slice such as
+    `experts[i]` counts by its own size, if the wave's lanes agree on `i`.
 
     A view's lengths, and the elements that it spans, may reach 2**31. The origin of a window that
     moves or gathers may reach 1.5 * 2**30. The simulator checks both limits. Neither applies to a

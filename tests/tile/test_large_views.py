@@ -1,4 +1,6 @@
-"""Slices of large arrays, and gathers, go through buffers and straight to LDS."""
+"""Slices and windows of large arrays, and gathers, go through buffers and straight to LDS."""
+
+import mmap
 
 import numpy as np
 import pytest
@@ -13,6 +15,13 @@ def experts():
     array = np.zeros((160, 2048, 7168), np.float16)  # 4.4 GiB, of which little is touched.
     array[159, :64, :64] = np.arange(4096).reshape(64, 64) % 999
     return array
+
+
+def far_apart(rows, columns, dtype):
+    """Zeros whose rows lie just under 4 MiB apart, in small pages."""
+    stride, size = 2**22 - 16, np.dtype(dtype).itemsize
+    memory = mmap.mmap(-1, rows * stride, mmap.MAP_PRIVATE)
+    return np.ndarray((rows, columns), dtype, memory, strides=(stride, size))
 
 
 def through_lds(source, out):
@@ -47,6 +56,39 @@ def test_a_slice_across_the_experts_says_what_would_be_faster(experts):
         one_expert[1](experts[::-1][::-1], np.int32([5]), out.copy(), pick=lambda x, i: x[:, i])
     np.testing.assert_array_equal(out[63], experts[159, 5, :64])
     assert "axes (0,) would not be" in str(run.launches[1].kernel.report().fallbacks)
+
+
+@ck.tile_kernel
+def copy_right(x, row):
+    spread = ck.coalesced_distribution((16, 64), x.dtype, 2)
+    view = ck.make_naive_tensor_view(x)
+    window = ck.make_tile_window(view, (16, 64), (row, 0), spread)
+    for _ in range(2):
+        ck.store_tile(ck.move_tile_window(window, (0, 128)), ck.load_tile(window))
+        window = ck.move_tile_window(window, (0, 64))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1201"])
+def test_a_window_of_a_large_matrix_has_a_buffer_of_its_own(target):
+    x = far_apart(1200, 256, np.int32)
+    x[:, :128] = np.arange(1200 * 128).reshape(1200, 128)
+    with ck.simulate(target) as run:
+        for row in (-(2**29), -8, 504, 1192, 2**29):
+            copy_right[1](x, row)
+    copied = np.isin(np.arange(1200), np.r_[:8, 504:520, 1192:1200])
+    np.testing.assert_array_equal(x[:, 128:], x[:, :128] * copied[:, None])
+    assert not any(launch.kernel.staged.fallbacks for launch in run.launches)
+    near, far = read_arguments("kernel", "ab", [x, x[::2]])
+    assert "needs strides under" in next(broken_assumptions(specialise(near), far))
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+def test_a_product_of_large_matrices_goes_through_buffers(target):
+    x = far_apart(600, 72, np.float16)
+    x[...] = np.random.default_rng(0).integers(-2, 3, x.shape)
+    with ck.simulate(target) as run:
+        np.testing.assert_array_equal(ck.ops.matmul(x.T, x, split_k=1), x.T @ x)
+    assert not run.launches[0].kernel.staged.fallbacks
 
 
 def test_code_for_small_slices_refuses_large_ones(experts):

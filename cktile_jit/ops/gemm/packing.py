@@ -15,6 +15,7 @@ from cktile_jit.ops.gemm.problem import OPERANDS, Sizes, Source
 from cktile_jit.ops.gemm.quantised import Stored
 from cktile_jit.pipelines import HALVES, VECTOR_BYTES, Format, instructions_for, tiles_for, way_for
 from cktile_jit.runtime.jobs import Shape
+from cktile_jit.signature import LONG_STRIDE
 
 #: A copy pays if the product has this many multiply-adds, which hide its launch,
 _FROM_WORK = 2**28
@@ -94,6 +95,6 @@ def _copy_of(launches: Launches, operand: Operand, dtype: DType) -> Operand:
     *leading, rows, columns = shape = operand.stored.unpacked(operand.shape, side)
     padded = *leading, rows, columns + -columns % (VECTOR_BYTES // dtype.itemsize)
     launches.workspaces[name] = padded, dtype
-    source = Source(dtype, not side, True, math.prod(padded) * dtype.itemsize >= 2**31)
+    source = Source(dtype, not side, True, padded[-1] * dtype.itemsize >= LONG_STRIDE)
     stored = operand.stored._replace(source=source, dtype=dtype, packing=1)
     return operand._replace(name=name, stored=stored, shape=shape)

@@ -34,7 +34,7 @@ class Source(NamedTuple):
     along_k: bool
     #: Whether it can be loaded 16 bytes at a time.
     is_wide: bool
-    #: Whether it spans 2 GiB, so that its offsets need 64 bits.
+    #: Whether a tile of it may span 2 GiB, so that its offsets need 64 bits.
     is_large: bool = False
     #: Whether it is widened or scaled on its way to LDS.
     is_unpacked: bool = False
@@ -88,7 +88,8 @@ def read_source(array: Array, k_axis: int) -> Source:
     inner = min(moving, key=lambda axis: abs(strides[axis]), default=k_axis)
     row_bytes = spec.length_multiple * array.dtype.itemsize
     is_wide = strides[inner] == array.dtype.itemsize and spec.alignment == row_bytes == VECTOR_BYTES
-    return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, spec.large)
+    is_large = spec.large and not spec.short_strides
+    return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, is_large)
 
 
 def _sizes(a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
