@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cktile_jit.assembly import kinds
 from cktile_jit.assembly.flow import Code
@@ -42,21 +42,39 @@ def counted_in(
     return counted
 
 
-def passes_in(profile: Profile, model: KernelModel) -> float:
-    """How many passes of the hot loop the mean of a profile's blocks is worth.
+class Length(NamedTuple):
+    """Of a block: how often it runs the whole kernel, and how often the hot loop in all."""
 
-    LLVM may have unrolled the loop, so this goes by work: the first kind that the loop has.
+    rounds: float
+    passes: float
+
+
+def length_of(profile: Profile, model: KernelModel) -> Length:
+    """For the mean of a profile's blocks.
+
+    LLVM may have unrolled a loop, so this goes by work: the first kind that the hot loop has. A
+    loop round that one, as in a persistent kernel, goes by the stores that follow it.
     """
     code, routes = model.code, model.routes
-    for wanted in ((kinds.MATRIX,), _GLOBAL, _IN_LDS):
-        if each_pass := sum(_total(code, route.loop, wanted) for route in routes):
-            once = sum(_total(code, route.whole, wanted) for route in routes)
-            done = sum(tally.amount for tally in profile.tallies if tally.kind in wanted)
+
+    def work(wanted: Sequence[str]) -> tuple[float, int, int]:
+        """What was done, and what one pass and one round do."""
+        return (
+            sum(each.amount for each in profile.tallies if each.kind in wanted) / profile.blocks,
+            sum(_total(code, route.loop, wanted) for route in routes),
+            sum(_total(code, route.whole, wanted) for route in routes),
+        )
+
+    stored, in_loop, in_round = work(("global store",))
+    has_rounds = in_round and not in_loop and any(route.is_nested for route in routes)
+    rounds = max(stored / in_round, 1) if has_rounds else 1
+    for done, each_pass, once in map(work, ((kinds.MATRIX,), _GLOBAL, _IN_LDS)):  # noqa: B007
+        if each_pass:
             break
     else:  # The simulator's steps are no instructions of a GPU, but grow in proportion.
         each_pass, once = sum(len(r.loop) for r in routes), sum(len(r.whole) for r in routes)
-        done = profile.steps
-    return max(1 + (done / profile.blocks - once) / each_pass, 0) if each_pass else 1
+        done = profile.steps / profile.blocks
+    return Length(rounds, max(rounds + (done - rounds * once) / each_pass, 0) if each_pass else 1)
 
 
 def traffic_in(profile: Profile) -> int:

@@ -31,7 +31,8 @@ _ACTIVITIES = {
 
 
 def timeline(unit: Unit, simd: int, start: float, end: float) -> Timeline:
-    return Timeline(f"SIMD {simd}, in cycles", end - start, tuple(_tracks(unit, simd, start, end)))
+    tracks = tuple(_tracks(unit, simd, start, end)) or (Track("no wave", ()),)
+    return Timeline(f"SIMD {simd}, in cycles", end - start, tracks)
 
 
 def _tracks(unit: Unit, simd: int, start: float, end: float) -> Iterator[Track]:

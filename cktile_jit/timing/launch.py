@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from cktile_jit.timing.cards import compute_cycles, launch_cycles, memory_cycles
-from cktile_jit.timing.counts import counted_in, passes_in, traffic_in
+from cktile_jit.timing.counts import Length, counted_in, length_of, traffic_in
 from cktile_jit.timing.kernel import KernelModel
 from cktile_jit.timing.machines import card_of
 
@@ -53,23 +53,24 @@ def time_launch(
 ) -> LaunchTiming:
     """`resident` blocks fit on a unit. The `samples` have run some of the launch's `blocks`."""
     card, counted = card_of(model.target), counted_in(samples, model.code)
-    lengths = [passes_in(sample, model) for sample in samples]
-    passes = statistics.mean(lengths)
+    lengths = [length_of(sample, model) for sample in samples]
+    mean = Length(*map(statistics.mean, zip(*lengths, strict=True)))
+    longest = max(lengths, key=lambda length: length.passes)
 
     @cache
     def paces(sharing: int) -> tuple[float, float]:
         once = model.pace(sharing, counted, whole=True).cycles
         return once, model.pace(sharing, counted).cycles if model.has_loop else 0
 
-    def together(sharing: int, passes: float = passes) -> float:
+    def together(sharing: int, length: Length = mean) -> float:
         once, each_pass = paces(sharing)
-        return once + max(passes - 1, 0) * each_pass
+        return length.rounds * once + max(length.passes - length.rounds, 0) * each_pass
 
     compute = compute_cycles(card, blocks, resident, together)
-    if max(lengths) > _UNEVEN * passes:
-        compute = max(compute, together(1, max(lengths)))
+    if longest.passes > _UNEVEN * mean.passes:
+        compute = max(compute, together(1, longest))
     traffic = blocks * statistics.mean(traffic_in(sample) / sample.blocks for sample in samples)
     memory = memory_cycles(card, blocks, resident, traffic, footprint)
     fill = blocks / card.units / -(-blocks // card.units)
     cycles = launch_cycles(card, compute, memory)
-    return LaunchTiming(card.name, cycles, compute, memory, blocks, fill, passes)
+    return LaunchTiming(card.name, cycles, compute, memory, blocks, fill, mean.passes)

@@ -36,6 +36,8 @@ class Route(NamedTuple):
     #: As the wave enters that loop.
     barriers_passed: int
     priority: int
+    #: Whether that loop is inside another.
+    is_nested: bool = False
 
 
 class Work(NamedTuple):
@@ -120,6 +122,7 @@ class _Finder:
             loops[head],
             sum(each.name in kinds.ARRIVALS for each in before),
             priorities[-1] if priorities else 0,
+            self.loops.depth(head) > 1,
         )
 
     def _run(self, block: int, wave: Identity) -> range:

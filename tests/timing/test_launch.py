@@ -59,6 +59,20 @@ def test_the_longest_block_bounds_an_uneven_launch():
     assert uneven.compute_cycles == pytest.approx(even.compute_cycles, rel=0.1)
 
 
+def test_a_persistent_block_pays_for_each_tiles_ending():
+    @ck.tile_kernel
+    def persistent(a, b, c):
+        pipeline, view = ck.GemmPipeline(a.dtype, b.dtype, (64, 64, 32)), ck.make_naive_tensor_view
+        for row in range(0, a.shape[0], 64):
+            left = ck.make_tile_window(view(a), (64, 32), (row, 0))
+            sums = pipeline(left, ck.make_tile_window(view(b), (64, 32), (0, 0)), a.shape[1] // 32)
+            ck.store_tile(ck.make_tile_window(view(c), (64, 64), (row, 0)), sums)
+
+    one, ten = (timing_of(lambda m=m: persistent[1](*operands(m, 64, 64))) for m in (64, 640))
+    assert (one.passes, ten.passes) == (2, 20)
+    assert ten.compute_cycles == pytest.approx(10 * one.compute_cycles)
+
+
 def test_a_stream_is_bound_by_the_cards_memory():
     x, y, z = (np.empty((2**18, 256), np.float32) for _ in range(3))
     timing = timing_of(lambda: add[2**16](x, y, z))

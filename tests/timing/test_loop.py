@@ -111,6 +111,11 @@ def test_busy_and_idle_cycles_add_up(parts, waves, blocks, before):
     assert busy + sum(timing.idle.values()) == pytest.approx(timing.cycles, rel=0.01)
 
 
+def test_a_simd_with_no_wave_has_a_timeline():
+    picture = timed(PRODUCT, waves=1).timeline(simds=range(2))
+    assert "no wave" in str(picture) and "no wave" in picture.svg()
+
+
 def test_the_timeline_shows_waves_taking_turns():
     timing = timed(CLUSTERS, waves=8, before=UPPER_HALF_LATE)
     rows = [row.partition(" |") for row in ck.draw(timing).text(width=80).splitlines()]
