@@ -96,6 +96,8 @@ class GemmPipeline:
             raise ck.TileError(f"each length in the block must be a multiple of 8: {block}")
         if schedule is not None:
             check_schedule(schedule)
+        if not isinstance(like, GemmTile | None):
+            raise ck.TileError(f"`like` must be a `GemmTile`, as in `tiles_for`, not {like!r}")
         vars(self).update(a_dtype=a_dtype, b_dtype=b_dtype, block=block, target=gpu)
 
         ops, widened = instructions_for(gpu, a_dtype, b_dtype)

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cktile_jit as ck
+from cktile_jit.dtypes import as_dtype
 from cktile_jit.pipelines.tables import VECTOR_BYTES
 from cktile_jit.tile.lds_operand import panelled_layout
 
@@ -52,6 +53,7 @@ def choose_route(
     lengths: tuple[int, int], dtype: Any, waves: int, *, along_k: bool, for_mma: bool = True
 ) -> Route:
     """A route with wide accesses and no bank conflicts, for the current target."""
+    dtype = as_dtype(dtype)
     if along_k:
         return straight_route(lengths, dtype, waves)
     features = sorted(ck.current_target().features) if for_mma else ()
@@ -67,7 +69,7 @@ def straight_route(lengths: Sequence[int], dtype: Any, waves: int, pad: int = 0)
     """Rows stay rows. They are swizzled, or padded: that takes more LDS and fewer addresses."""
     distribution = ck.coalesced_distribution(lengths, dtype, waves)
     # Padding would make rows that share a line of banks collide as they are written.
-    if pad and lengths[-1] * dtype.itemsize >= _LDS_LINE_BYTES:
+    if pad and lengths[-1] * as_dtype(dtype).itemsize >= _LDS_LINE_BYTES:
         return Route(distribution, ck.make_padded_descriptor(lengths, pad))
     return Route(distribution, ck.make_swizzled_descriptor(lengths, dtype))
 
@@ -77,7 +79,7 @@ def panelled_route(lengths: Sequence[int], dtype: Any, waves: int) -> Route:
 
     The swizzle of a wider row would reach more bits of k, each of which doubles the addresses.
     """
-    layout = panelled_layout(lengths, dtype, by_address=False)
+    layout = panelled_layout(lengths, as_dtype(dtype), by_address=False)
     return Route(ck.coalesced_distribution(lengths, dtype, waves), layout)
 
 
@@ -104,7 +106,7 @@ def route_by_runs(lengths: Sequence[int], dtype: Any, waves: int, run: int) -> R
     Each line has another order, or the lanes' first rows would all meet in the same banks.
     """
     rows, depth = lengths
-    groups, slots = depth // run, _LDS_LINE_BYTES // (run * dtype.itemsize)
+    groups, slots = depth // run, _LDS_LINE_BYTES // (run * as_dtype(dtype).itemsize)
     per_group = waves * ck.get_warp_size() // groups
     across = min(per_group, rows)
     vector = math.gcd(rows // across, 8)

@@ -63,7 +63,7 @@ class Stream:
     ) -> None:
         if direct and prepare:
             raise ck.TileError("a direct stream's tiles pass no registers, so it has no `prepare`")
-        self.route, self.dtype, self.stages = route, dtype, stages
+        self.route, self.dtype, self.stages = route, as_dtype(dtype), stages
         self.direct, self.prepare = direct, prepare
         self.lds = (lds or share_lds(stages, [route], dtype)[0]).view(dtype)
         self.tile = self.source = None

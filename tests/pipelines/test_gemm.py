@@ -206,6 +206,7 @@ def test_the_defaults_suit_the_block(dtype, block, options, expected):
         ({"block": (64, 60, 32)}, "multiple of 8"),
         ({"schedule": "fast"}, "no schedule 'fast'; use one of 'lockstep'"),
         ({"block": (32, 32, 32), "waves": 4, "schedule": "ping_pong"}, "multiple of 32x32x16"),
+        ({"like": (64, 64, 32)}, "must be a `GemmTile`"),
         ({"block": (256, 256, 256)}, "bytes of LDS"),
     ],
 )

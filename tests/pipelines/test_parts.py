@@ -99,3 +99,17 @@ def calling(*, misuse):
 def test_errors(misuse, message):
     with pytest.raises(ck.TileError, match=message):
         calling.compile(target="gfx942", misuse=misuse)
+
+
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda dtype: pipelines.choose_route((64, 64), dtype, 4, along_k=False),
+        lambda dtype: pipelines.straight_route((64, 64), dtype, 4, pad=8),
+        lambda dtype: pipelines.panelled_route((64, 64), dtype, 4),
+        lambda dtype: pipelines.route_by_runs((64, 64), dtype, 4, 4),
+    ],
+)
+def test_routes_take_numpys_types(route):
+    with ck.simulate("gfx950"):
+        assert route(np.float16) == route(ck.float16)
