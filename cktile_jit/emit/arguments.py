@@ -106,7 +106,7 @@ def _array(argument: int, spec: ArraySpec, parameters: dict[Field, ir.Argument])
             facts = Facts(0, longest, spec.length_multiple if axis == spec.unit_axis else 1)
         else:
             farthest = 1 << 62 if all_wide or axis in spec.outer_axes else (1 << 31) - 1
-            if spec.short_strides and axis >= spec.ndim - 2:
+            if spec.short_strides and axis >= spec.ndim - 2 and "buffer" in trace.target.features:
                 farthest = LONG_STRIDE // spec.dtype.itemsize - 1
             multiple = max(spec.alignment // spec.dtype.itemsize, 1)
             facts = Facts(-farthest if spec.backwards else 0, farthest, multiple)

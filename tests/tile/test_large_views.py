@@ -91,6 +91,12 @@ def test_a_product_of_large_matrices_goes_through_buffers(target):
     assert not run.launches[0].kernel.staged.fallbacks
 
 
+def test_a_large_batch_takes_the_tile_of_its_matrices(experts):
+    with ck.dry_run("gfx950") as run:
+        ck.ops.matmul(experts, experts[0].T)
+    assert run.launches[0].grid == (160 * (2048 // 256) ** 2, 1, 1)
+
+
 def test_code_for_small_slices_refuses_large_ones(experts):
     small, large = read_arguments("kernel", "ab", [experts, experts.reshape(2, -1, 7168)])
     assert (specialise(small).outer_axes, specialise(large).outer_axes) == ((0,), (0, 1))

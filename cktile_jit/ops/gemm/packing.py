@@ -95,6 +95,8 @@ def _copy_of(launches: Launches, operand: Operand, dtype: DType) -> Operand:
     *leading, rows, columns = shape = operand.stored.unpacked(operand.shape, side)
     padded = *leading, rows, columns + -columns % (VECTOR_BYTES // dtype.itemsize)
     launches.workspaces[name] = padded, dtype
-    source = Source(dtype, not side, True, padded[-1] * dtype.itemsize >= LONG_STRIDE)
+    is_large = math.prod(padded) * dtype.itemsize >= 2**31
+    has_large_tiles = is_large and padded[-1] * dtype.itemsize >= LONG_STRIDE
+    source = Source(dtype, not side, True, is_large, has_large_tiles)
     stored = operand.stored._replace(source=source, dtype=dtype, packing=1)
     return operand._replace(name=name, stored=stored, shape=shape)

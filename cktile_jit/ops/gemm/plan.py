@@ -56,7 +56,9 @@ def _candidates(target: ck.Target, a: Source, b: Source, asked: Config) -> tuple
     elif b.is_unpacked and a.along_k and not a.is_unpacked:
         tiles = tiles_for(target).tall, *tiles
     itemsize = (widened or a.dtype).itemsize
-    is_crowded = any(x.is_large or x.has_many_scales for x in (a, b))
+    has_buffers = "buffer" in target.features  # One can start at a tile's corner.
+    is_crowded = any(x.has_large_tiles if has_buffers else x.is_large for x in (a, b))
+    is_crowded |= a.has_many_scales or b.has_many_scales
     # Asynchronous products do not mix int8 with uint8, and the others hold operands in registers.
     is_mixed = {a.dtype, b.dtype} == {ck.int8, ck.uint8}
     is_crowded |= is_mixed and tiles[0].schedule == "asynchronous"

@@ -34,8 +34,9 @@ class Source(NamedTuple):
     along_k: bool
     #: Whether it can be loaded 16 bytes at a time.
     is_wide: bool
-    #: Whether a tile of it may span 2 GiB, so that its offsets need 64 bits.
+    #: Whether it spans 2 GiB, so that its offsets need 64 bits; and whether a tile of it may.
     is_large: bool = False
+    has_large_tiles: bool = False
     #: Whether it is widened or scaled on its way to LDS.
     is_unpacked: bool = False
     #: Whether its blocks are narrower or shallower than 128, so that more scales are held.
@@ -88,8 +89,8 @@ def read_source(array: Array, k_axis: int) -> Source:
     inner = min(moving, key=lambda axis: abs(strides[axis]), default=k_axis)
     row_bytes = spec.length_multiple * array.dtype.itemsize
     is_wide = strides[inner] == array.dtype.itemsize and spec.alignment == row_bytes == VECTOR_BYTES
-    is_large = spec.large and not spec.short_strides
-    return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, is_large)
+    spans = spec.large, spec.large and not spec.short_strides
+    return Source(array.dtype, inner == k_axis, is_wide and not spec.backwards, *spans)
 
 
 def _sizes(a: Shape, b: Shape) -> tuple[Shape, int, int, int]:
