@@ -28,6 +28,7 @@ from cktile_jit.pipelines.streams import (
     Stream,
     can_go_straight,
     close_streams,
+    fitted,
     lies_along_k,
     share_lds,
     stages_that_fit,
@@ -213,6 +214,8 @@ class GemmPipeline:
         windows = emptied(a, unless=steps > 0), emptied(b, unless=steps > 0)
         walks = [[Walk(part, count) for part in cut_rows(each, self._parts)] for each in windows]
         routes = [self._route(side, windows[side]) for side in (0, 1)]
+        for side in (side for side in (0, 1) if not functions[side]):
+            routes[side] = fitted(routes[side], walks[side][0].typical)
 
         widened = instructions_for(self.target, self.a_dtype, self.b_dtype).widened
         stages = self.stages_for(routes, widened or self.a_dtype)

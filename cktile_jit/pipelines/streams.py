@@ -21,7 +21,7 @@ from cktile_jit.tile.lds_copy import async_load_bytes
 from cktile_jit.tile.plan import is_contiguous
 from cktile_jit.tile.threads import as_uniform
 
-_KINDS, _TRANSPOSING_READ_BYTES = ck.InstructionClass, 8
+_KINDS, _TRANSPOSING_READ_BYTES, _WORD_BYTES = ck.InstructionClass, 8, 4
 
 
 def lies_along_k(window: ck.TileWindow) -> bool:
@@ -36,6 +36,31 @@ def can_go_straight(window: ck.TileWindow, route: Route) -> bool:
     is_wide = async_load_bytes(window, route.distribution) == VECTOR_BYTES
     has_runs = route.distribution.run_length(1 if along_k else 0) > 1
     return is_wide and has_runs and lies_along_k(window) == along_k
+
+
+def fitted(route: Route, window: ck.TileWindow) -> Route:
+    """The route, with shorter runs in a lane if this window's loads are narrow.
+
+    A load then reads neighbouring addresses, and not a sliver of many cache lines. A run still
+    fills a word of LDS. Only AMD's targets have a model that shows the gain.
+    """
+    lanes, along_k = route.distribution, not route.is_transposed
+    if (
+        window.is_gather
+        or lies_along_k(window) != along_k
+        or not ck.current_target().tables.machine
+    ):
+        return route
+    traits = ck.load_store_traits(window, lanes)
+    run = max(traits.vector_width, 2, _WORD_BYTES // window.dtype.itemsize)
+    if run >= lanes.run_length(1 if along_k else 0):
+        return route
+    if run == traits.vector_width:  # The loads will no longer know that they are narrow.
+        ck.note_fallback(f"each access moves only {run} elements: {traits.limit}")
+    order, waves = (0, 1) if along_k else (1, 0), lanes.threads // ck.get_warp_size()
+    as_wide = as_dtype(f"uint{8 * VECTOR_BYTES // run}")  # So many of these make a vector.
+    lanes = ck.coalesced_distribution(lanes.permuted(order).lengths, as_wide, waves)
+    return route._replace(distribution=lanes.permuted(order))
 
 
 @dataclass(init=False)

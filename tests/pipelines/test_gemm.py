@@ -94,6 +94,18 @@ def test_an_asynchronous_product_takes_any_width_of_a_b_along_n(target, n):
     run(a, b, 0, 2, schedule="asynchronous", block=(64, n, 32))
 
 
+@pytest.mark.parametrize("k", [129, 130])
+def test_misaligned_operands_are_read_by_neighbouring_lanes(k):
+    a, b, c = whole(64, k), whole(k, 61).T, blank()[:, :61]
+    with ck.simulate("gfx950") as launched:
+        prepared[1](a, b, c, schedule="lockstep")
+    np.testing.assert_array_equal(c, exact(a, b))
+    (launch,) = launched.launches
+    loads = [each for each in launch.profile.tallies if each.kind == "global load"]
+    assert sum(each.cost for each in loads) < 5 * sum(64 * each.amount for each in loads)
+    assert any("along dimension 1" in each.reason for each in launch.kernel.staged.fallbacks)
+
+
 def test_no_default_is_asynchronous_if_its_sums_would_spill():
     pipeline = ck.GemmPipeline(ck.float16, ck.float16, (192, 256, 64), target="sm_90")
     assert (pipeline.waves, pipeline.schedule) == (8, "lockstep")
