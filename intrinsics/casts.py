@@ -220,7 +220,13 @@ def _decode(x: Expr, target: Target) -> Expr:
     if name_of(dtype) == "bfloat16":
         return (bits << 16).view(float32)
     if name_of(dtype) == "float8_e8m0fnu":
-        power = bits.equals(0).select(1 << (_MANTISSA - 1), bits << _MANTISSA).view(float32)
+        least = 1 << (_MANTISSA - 1)
+        if (
+            "amdgcn" in target.features
+        ):  # Half the instructions. 0xFF reads inf, and 0 * inf is NaN.
+            power = (bits << _MANTISSA).apply("umax", least).view(float32)
+            return power.fma(0, power)
+        power = bits.equals(0).select(least, bits << _MANTISSA).view(float32)
         return bits.equals(0xFF).select(math.nan, power)
 
     limits, sign_bit = float_limits(dtype), bit_width(dtype) - 1
