@@ -101,7 +101,8 @@ def way_for(target: ck.Target, a: Format, b: Format) -> Way:
         return Way("instruction", types)
     if varying and is_exact and group <= MX_GROUP and not halves:
         return Way("folded", (ck.bfloat16, ck.bfloat16))
-    if not any(op.k <= group for op in ops) or {ck.int4, ck.uint4} & set(types):
+    # The default tiles for few rows have no room for a larger result.
+    if not any(op.k <= group and op.m == 16 for op in ops) or {ck.int4, ck.uint4} & set(types):
         return Way("rescaled" if varying else "folded", (ck.bfloat16, ck.bfloat16))
     return Way("rescaled" if varying else "plain", types)
 

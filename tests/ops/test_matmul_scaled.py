@@ -137,6 +137,23 @@ def test_hopper_takes_block_scales_to_wgmma_by_default():
     assert "m64n128k16" in run.launches[-1].kernel.asm
 
 
+def test_the_default_loop_for_groups_of_32_fits_its_registers():
+    a, scale = np.empty((4096, 4096), ck.int8), np.empty((4096, 128), np.float32)
+    with ck.dry_run("gfx942") as run:
+        matmul(a, a.T, b_scale=scale.T)
+    assert not run.launches[0].kernel.spills
+
+
+@pytest.mark.parametrize("target", ["gfx950"], indirect=True)
+def test_fp4_in_groups_that_only_the_larger_instruction_fits(target):
+    assert_scaled(whole(9, 128, dtype=FP4), whole(16, 128, dtype=FP4).T, (1, 64), (64, 1))
+
+
+def test_a_vector_takes_the_scales_of_a_matrix(one_target):
+    a, b = whole(1, 64, dtype=ck.int8), whole(64, 1, dtype=ck.int8)
+    assert_scaled(a, b, (1, 32), (32, 1), store=lambda x, axis: x.ravel())
+
+
 def test_batches_numbers_and_an_epilogue(one_target):
     a, b, bias = whole(2, 20, 256, dtype=ck.int8), whole(256, 24, dtype=ck.int8), whole(24)
     a_scale = powers(a.shape, (1, 128))

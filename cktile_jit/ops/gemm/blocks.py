@@ -49,14 +49,19 @@ def _block_of(side: int, shape: Shape, scale: Shape, stated: Any) -> tuple[int, 
     if math.prod(scale) == 1 and len(scale) <= max(len(shape), 2):
         return WHOLE, WHOLE
     if len(scale) == 1 and len(shape) == 1 + side:  # Along the last axis, as in NumPy.
-        shape, scale = (1, *shape)[-2:], (1, *scale)
+        scale = 1, *scale
+    shape = _as_matrices(side, shape)
     batches = zip(scale[:-2], shape[:-2], strict=False)
-    if len(scale) != len(shape) or len(shape) < 2 or any(x not in (1, y) for x, y in batches):
+    if len(scale) != len(shape) or any(x not in (1, y) for x, y in batches):
         return None
     rows, columns = map(_length_of, shape[-2:], scale[-2:], stated or (0, 0))
     return (
         (rows, columns) if rows and columns and (columns, rows)[side] >= _SHORTEST_BLOCK else None
     )
+
+
+def _as_matrices(side: int, shape: Shape) -> Shape:
+    return shape if len(shape) > 1 else (*shape, 1) if side else (1, *shape)
 
 
 def _length_of(length: int, count: int, stated: int | None) -> int | None:
@@ -75,7 +80,7 @@ def _length_of(length: int, count: int, stated: int | None) -> int | None:
 
 def _misfit(op: str, side: int, shape: Shape, scale: Shape, stored: Stored) -> str:
     name = "ab"[side]
-    *batches, rows, columns = shape if len(shape) > 1 else (*shape, 1) if side else (1, *shape)
+    *batches, rows, columns = _as_matrices(side, shape)
 
     def shape_for(block: Sequence[int | None]) -> Shape:
         lengths = [length or WHOLE for length in block]

@@ -65,6 +65,9 @@ def _choose_scaled(
         and (way.name != "plain" or way.dtypes != way.stand_ins)
     ):
         k = max(k, _DEPTH)
+    # Waves that share a SIMD have the registers for the scales of two groups.
+    if not asked.block and way.name == "rescaled" and config.schedule == "ping_pong":
+        k = min(k, 2 * min(each.group for each in formats))
     return config._replace(block=(m, n, k)), split
 
 
