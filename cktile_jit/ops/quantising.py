@@ -209,7 +209,8 @@ def _scale_for(extremes: Sequence[Any], recipe: Recipe) -> tuple[Any, Any]:
         scale = exact.astype(dtype)
     if not recipe.has_zero:
         return scale, None
-    return scale, ck.fmin(ck.rint(extremes[1] / scale.astype(ck.float32)), top)
+    # NaN becomes 0, as it does in the elements, so that a block with an infinity stands for NaN.
+    return scale, ck.fmin(ck.fmax(ck.rint(extremes[1] / scale.astype(ck.float32)), 0), top)
 
 
 def _narrowed(tile: Any, scale: Any, zero: Any, recipe: Recipe) -> Any:

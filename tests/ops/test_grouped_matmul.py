@@ -84,6 +84,7 @@ def test_wrong_ends_that_the_host_cannot_see_stay_inside(any_wave, monkeypatch, 
     [
         (np.int32([4, 3]), {}, r"`ends\[1\]` .* is 3, which is less than the one before"),
         (np.int32([-1, 3]), {}, r"`ends\[0\]`"),
+        (np.int64([1, -(2**63)]), {}, r"`ends\[1\]`"),
         (np.int32([4, 9]), {}, "past the end.*8 rows"),
         (np.int32([4, 6, 8]), {}, r"\(groups, k, n\) and \(groups,\)"),
         (np.float32([4, 8]), {}, "`ends` of grouped_matmul is float32"),

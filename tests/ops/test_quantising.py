@@ -68,6 +68,11 @@ def test_zeros_stay_zeros_and_nan_stays_in_its_block(one_target, scale_dtype):
     assert not got.elements[:, :32].any()
 
 
+def test_an_infinity_stands_for_nan_beside_a_zero_point(one_target):
+    got = quantise(np.float32([[-np.inf, 1], [np.inf, -1]]), ck.uint8)
+    assert np.isinf(got.scale).all() and (got.elements == got.zero).all()
+
+
 @pytest.mark.parametrize(
     "shape, arguments, message",
     [

@@ -110,7 +110,7 @@ def _read_shapes(
 
 
 def _check_ends(ends: Any, rows: int) -> None:
-    falls = np.diff(ends, prepend=0) < 0
+    falls = ends < np.append(0, ends[:-1])
     for place in np.flatnonzero(falls | (ends > rows))[:1]:
         wrong = "is less than the one before, or than 0" if falls[place] else "is past the end"
         raise ck.TileError(
