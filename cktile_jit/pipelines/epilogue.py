@@ -16,23 +16,48 @@ _NARROWEST_STORE_BYTES = 8
 _MOST_ELEMENTS = 32
 
 
-def in_pieces(tile: ck.DistributedTensor) -> Iterator[tuple[tuple[int, int], Any]]:
+def in_pieces(tile: ck.DistributedTensor) -> Iterator[tuple[tuple[Any, Any], Any]]:
     """A large 2-D tile as small ones, each with its corner, if no element need move for that.
 
     The work on one piece ends before that on the next begins, so only one needs registers for it.
+    The pieces may be each wave's own, and their corners then differ between waves.
     """
-    digits = [digit for digit in tile.distribution.element_digits if digit.length % 2 == 0]
-    outermost = {(digit.dim, digit.stride * digit.length) for digit in digits}
-    axes = [axis for axis in (0, 1) if (axis, tile.lengths[axis]) in outermost]
-    if tile.distribution.elements <= _MOST_ELEMENTS or not axes:
+    parts = _halves(tile) or _own_share(tile) if tile.distribution.elements > _MOST_ELEMENTS else []
+    if not parts:
         yield (0, 0), tile
         ck.sched_barrier()
-        return
-    half = tile.lengths[axes[0]] // 2
-    for start in (0, half):
-        part = slice(start, start + half)
-        for (row, column), piece in in_pieces(tile[:, part] if axes[0] else tile[part, :]):
-            yield ((row, start + column) if axes[0] else (start + row, column)), piece
+    for (top, left), part in parts:
+        for (row, column), piece in in_pieces(part):
+            yield (top + row, left + column), piece
+
+
+def _halves(tile: ck.DistributedTensor) -> list[tuple[Any, Any]]:
+    """If each lane holds half of its elements in each."""
+    digits = [digit for digit in tile.distribution.element_digits if digit.length % 2 == 0]
+    outermost, (rows, columns) = {(x.dim, x.stride * x.length) for x in digits}, tile.lengths
+    if (0, rows) in outermost:
+        return [((row, 0), tile[row : row + rows // 2, :]) for row in (0, rows // 2)]
+    if (1, columns) in outermost:
+        return [((0, at), tile[:, at : at + columns // 2]) for at in (0, columns // 2)]
+    return []
+
+
+def _own_share(tile: ck.DistributedTensor) -> list[tuple[Any, Any]]:
+    """This wave's elements, if they are a rectangle. Only AMD's scheduler keeps pieces apart."""
+    target, whole = ck.current_target(), tile.distribution
+    if "amdgcn" not in target.features or whole.threads <= target.wave_size or whole.replicas > 1:
+        return []
+    lanes, threads, corner = list(whole.thread_digits), whole.threads, [0, 0]
+    while threads > target.wave_size:
+        length, dim, stride = lanes.pop(0)
+        assert dim is not None
+        threads //= length
+        corner[dim] += ck.wave_id() // max(threads // target.wave_size, 1) % length * stride
+    reach = whole.coordinates()[:threads].max(axis=(0, 1)) + 1
+    if threads != target.wave_size or reach.prod() != threads * whole.elements:
+        return []
+    own = ck.Distribution.from_digits(2, lanes, whole.element_digits)
+    return [(corner, ck.make_static_distributed_tensor(tile.dtype, own, tile.thread_buffer))]
 
 
 def store_shuffled(window: ck.TileWindow, tile: ck.DistributedTensor) -> None:

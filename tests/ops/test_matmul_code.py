@@ -29,15 +29,21 @@ def test_the_loop_is_clean_and_loads_a_step_ahead(name, block, waves, least):
     assert hot_loop.load_lead(launch.kernel.asm, block, waves) >= 0.75
 
 
-def test_a_heavy_epilogue_fits_beside_the_largest_tile():
+@pytest.mark.parametrize("name, block", [("gfx942", (256, 256, 64)), ("gfx1201", (128, 128, 32))])
+def test_a_heavy_epilogue_fits_beside_the_largest_tile(name, block):
     rng = np.random.default_rng(0)
     a, b, gate = (rng.integers(-1, 2, (200, 200)).astype(np.float16) for _ in range(3))
 
     def epilogue(x, gate, index):
         return ck.where(index[0] > index[1], ck.tanh(x) * gate, 0)
 
-    options = {"epilogue": epilogue, "epilogue_args": [gate], "block": (256, 256, 64)}
-    with ck.simulate("gfx942") as run:
+    options = {
+        "epilogue": epilogue,
+        "epilogue_args": [gate],
+        "out_dtype": np.float32,
+        "block": block,
+    }
+    with ck.simulate(name) as run:
         got = ck.ops.matmul(a, b, bias=b, **options)
     np.testing.assert_allclose(got, np.tril(np.tanh(a @ b + b) * gate, -1), atol=1e-3)
     assert run.launches[0].kernel.spills == 0

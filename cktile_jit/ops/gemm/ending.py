@@ -25,6 +25,7 @@ def finish(
 ) -> None:
     """Store `epilogue(sums + bias, *extras)`, where `operands` are the bias and the extras."""
     is_light = epilogue is None and axes.bias != (True, True)
+    is_light &= out.dtype.itemsize <= sums.dtype.itemsize
     for (top, left), piece in [((0, 0), sums)] if is_light else pipelines.in_pieces(sums):
         corner = origin[0] + top, origin[1] + left
         _finish_piece(piece, out, operands, batch, corner, axes, epilogue)
