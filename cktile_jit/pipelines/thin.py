@@ -100,7 +100,7 @@ class ThinPipeline:
 class _Loop:
     """One wave's steps. Each slice's registers are loaded again as soon as they have been used."""
 
-    slices: list[tuple[Any, Any]]
+    slices: list[tuple[Any, ...]]
     scales: list[Any]
     sums: Any
 
@@ -125,19 +125,21 @@ class _Loop:
         wanted = 8 * VECTOR_BYTES // bit_width(self.form.dtype) if along_k else 8
         k_pack = max(math.gcd(wanted, self.run // lanes_k), op.b.elements)
         self.slice_depth = k_pack * lanes_k
-        self.mma = ck.WaveWiseMma(
-            a.dtype, a.dtype, ck.float32, (m, n, self.slice_depth), op=op, k_pack=k_pack
-        )
-        self.row_sums = ck.WaveWiseMma(
-            a.dtype, a.dtype, ck.float32, (m, op.n, self.slice_depth), op=op, k_pack=k_pack
-        )
+
+        def product(n: int, k_pack: int) -> ck.WaveWiseMma:
+            lengths = m, n, k_pack * lanes_k
+            return ck.WaveWiseMma(a.dtype, a.dtype, ck.float32, lengths, op=op, k_pack=k_pack)
+
+        # Beside a group's sums so far, lanes that hold all of k cannot unpack a whole slice.
+        is_crowded = lanes_k == 1 and self.run > self.slice_depth
+        loaded, k_pack = product(n, k_pack), op.k if is_crowded else k_pack
+        self.mma, self.row_sums = product(n, k_pack), product(op.n, k_pack)
         self.neighbours = (
             1 if along_k else math.gcd(n // op.n, VECTOR_BYTES // weights.dtype.itemsize)
         )
 
-        self.weights = self._as_in_memory(ck.full(self.mma.b, 0, ck.uint8)).distribution.packed(
-            self.packing
-        )
+        stored = self._as_in_memory(ck.full(loaded.b, 0, ck.uint8))
+        self.lanes = loaded.a, stored.distribution.packed(self.packing)
         self.sums = self._as_in_memory(ck.full(self.mma.c, 0, ck.float32).T).T
         columns = side_by_side(self.sums.distribution.reduced(0), self.depth // self.run)
         self.loaders = [ScaleLoader(each, self.form, weights, columns) for each in (scale, zero)]
@@ -159,10 +161,12 @@ class _Loop:
             tile.reshape(-1, lanes, self.neighbours, other).transpose(0, 2, 1, 3).reshape(n, other)
         )
 
-    def _load(self, windows: Sequence[Any], k: int) -> tuple[Any, Any]:
-        end = k + self.slice_depth
-        weights = windows[1][:, k // self.packing : end // self.packing]
-        loaded = ck.load_tile(windows[0][:, k:end], self.mma.a), ck.load_tile(weights, self.weights)
+    def _cut(self, pair: Sequence[Any], k: int, depth: int) -> tuple[Any, Any]:
+        weights = pair[1][:, k // self.packing : (k + depth) // self.packing]
+        return pair[0][:, k : k + depth], weights
+
+    def _load(self, windows: Sequence[Any], k: int) -> tuple[Any, ...]:
+        loaded = tuple(map(ck.load_tile, self._cut(windows, k, self.slice_depth), self.lanes))
         ck.sched_barrier()  # The loop's waits count loads, so they must come in its order.
         return loaded
 
@@ -176,17 +180,18 @@ class _Loop:
         scales = self.scales
         if windows:
             self.scales = self._load_scales(windows[1])
-        has_zero = self.offset or scales[1] is not None
+        has_zero, depth = self.offset or scales[1] is not None, self.mma.a.lengths[1]
         for start in range(0, self.depth, self.run):
             part, totals = (ck.full(x.c, 0, ck.float32) for x in (self.mma, self.row_sums))
-            for k in range(start, start + self.run, self.slice_depth):
-                a, b = self._unpacked(*self.slices[k // self.slice_depth])
+            for k in range(start, start + self.run, depth):
+                place, within = divmod(k, self.slice_depth)
+                a, b = self._unpacked(*self._cut(self.slices[place], within, depth))
                 part = self.mma(a, self._as_multiplied(b), part)
                 if has_zero:
                     totals = self.row_sums(a, ck.full(self.row_sums.b, 1, self.dtype), totals)
                 ck.sched_barrier()
-                if windows:
-                    self.slices[k // self.slice_depth] = self._load(windows, k)
+                if windows and within + depth == self.slice_depth:
+                    self.slices[place] = self._load(windows, k - within)
             self._add(
                 part, totals if has_zero else None, *(_group(x, start // self.run) for x in scales)
             )

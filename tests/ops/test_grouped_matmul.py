@@ -69,6 +69,16 @@ def test_mxfp4_weights(any_wave, ends):
     np.testing.assert_array_equal(got, exact(a, spread(b, scale, (32, 1)), ends))
 
 
+def test_nibbles_along_k_fit_lanes_that_hold_all_of_k():
+    a, b, scale = whole(20, 384), whole(2, 64, 384, dtype=ck.uint4), whole(2, 64, 3)
+    weights = Quantised(packed(b, 2), scale, np.ones(scale.shape, np.uint8), ck.uint4).T
+    with ck.simulate("gfx1100") as run:
+        got = grouped_matmul(a, weights, np.int32([3, 20]), block=(16, 64, 64))
+    values = spread(b.astype(int) - 1, scale, (1, 128)).swapaxes(1, 2)
+    np.testing.assert_array_equal(got, exact(a, values, [3, 20]).astype(got.dtype))
+    assert not run.launches[0].kernel.spills
+
+
 @pytest.mark.parametrize(
     "ends, meant",
     [([40, 10, 90], [40, 40, 90]), ([-5, 2**40, 7], [0, 100, 100]), ([2**32 + 1, 0, 0], [100] * 3)],
