@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from cktile_jit.sim import Profile
 
 #: Part of every entry's name. Raise it when the entry's layout or the way of scoring changes.
-FORMAT = "autotune 2"
+FORMAT = "autotune 3"
 
 
 class Candidate(NamedTuple):
