@@ -221,9 +221,8 @@ def _decode(x: Expr, target: Target) -> Expr:
         return (bits << 16).view(float32)
     if name_of(dtype) == "float8_e8m0fnu":
         least = 1 << (_MANTISSA - 1)
-        if (
-            "amdgcn" in target.features
-        ):  # Half the instructions. 0xFF reads inf, and 0 * inf is NaN.
+        if "amdgcn" in target.features:
+            # Half the instructions of the selects. 0xFF reads as inf, and 0 * inf is NaN.
             power = (bits << _MANTISSA).apply("umax", least).view(float32)
             return power.fma(0, power)
         power = bits.equals(0).select(least, bits << _MANTISSA).view(float32)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -47,7 +47,8 @@ class Launch:
 
         kernel, grid, arguments = self.kernel, self.grid, self._arguments
         samples = [self.profile] if self.profile else sample(kernel, grid, arguments, False)
-        return kernel.report().launch_timing(math.prod(grid), samples, footprint(arguments))
+        timing = kernel.report().launch_timing(math.prod(grid), samples, footprint(arguments))
+        return replace(timing, on_zeros=self.profile is None)
 
     @property
     def lds_conflict_cycles(self) -> int:

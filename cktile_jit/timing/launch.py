@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +36,8 @@ class LaunchTiming:
     fill: float
     #: How many passes of the hot loop a block makes, on average.
     passes: float
+    #: Whether zeros stood in for the arrays, so that loops whose lengths lie there seemed empty.
+    on_zeros: bool = field(default=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
         return {"modelled": True, **asdict(self)}
@@ -45,7 +47,7 @@ class LaunchTiming:
             f"modelled for {self.card}: {self.cycles:,.0f} cycles ({self.compute_cycles:,.0f} "
             f"on the busiest unit, {self.memory_cycles:,.0f} of memory); {self.blocks:,} "
             f"block{'s fill' if self.blocks != 1 else ' fills'} {self.fill:.0%} of the card"
-        )
+        ) + "; any length that it reads from an array counts as 0" * self.on_zeros
 
 
 def time_launch(

@@ -119,6 +119,21 @@ def test_a_block_that_only_waits_is_soon_given_up():
     assert timing_of(lambda: wait[1, 64](np.zeros(1, np.int32))).passes < 100_000
 
 
+def test_a_dry_run_says_that_it_cannot_see_lengths_in_arrays():
+    @ck.tile_kernel
+    def count(length, total):
+        for _ in range(ck.load_scalar(length, 0)):
+            ck.atomic_add(total, 1, index=0)
+
+    found = []
+    for way in (ck.dry_run, ck.simulate):
+        with way("gfx942") as run:
+            count[1, 64](np.full(1, 50, np.int32), np.zeros(1, np.int32))
+        found.append(run.launches[0].timing)
+    assert found[0].passes <= 1 and "counts as 0" in repr(found[0])
+    assert found[1].passes > 10 and "counts as 0" not in repr(found[1])
+
+
 def test_a_loop_that_never_ends_is_cut_short(monkeypatch):
     @ck.tile_kernel
     def count(total):
