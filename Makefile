@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Most of what torch installs is never imported, so Python compiles and keeps only what is.
 INSTALL := $(BIN)/pip install -q --no-compile -e
+# The release that the tests are run with.
+TORCH ?= torch==2.13.0
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint api
@@ -10,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/ready
 	$(BIN)/python examples/gemm.py
 
-test: .venv/has-test .venv/has-torch
+test: .venv/has-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses=8 --dist=worksteal $(ARGS)
 
 lint: .venv/has-dev
@@ -33,5 +35,5 @@ api:
 	@touch $@
 
 .venv/has-%: .venv/ready
-	$(INSTALL) ".[$*]"
+	$(INSTALL) ".[$*]" "$(TORCH)"
 	@touch $@

@@ -41,7 +41,8 @@ def pytest_configure(config):
     gc.set_threshold(20_000, 20, 100)
     scratch = tempfile.TemporaryDirectory(prefix="cktile-tests-")
     config.add_cleanup(scratch.cleanup)
-    os.environ["CKTILE_CACHE_DIR"] = os.path.join(scratch.name, "cache")
+    if not hasattr(config, "workerinput"):  # Workers inherit it, and share what they compile.
+        os.environ["CKTILE_CACHE_DIR"] = os.path.join(scratch.name, "cache")
     os.environ.pop("CKTILE_TARGET", None)
     if rocm.is_installed():
         rocm.adapt_old_release()
