@@ -34,6 +34,8 @@ api:
 	$(INSTALL) .
 	@touch $@
 
+# A recent pip resolves these twice as fast, but passes on setuptools' remarks on editable installs.
 .venv/has-%: .venv/ready
-	$(INSTALL) ".[$*]" "$(TORCH)"
+	$(BIN)/pip install -q --upgrade pip
+	PYTHONWARNINGS="ignore:Editable installation" $(INSTALL) ".[$*]" "$(TORCH)"
 	@touch $@

@@ -16,6 +16,7 @@ from tests.support import rocm
 
 SIMULATED = {
     "target": ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201", "sm_90"),
+    "any_kind": ("gfx942", "gfx1201", "sm_90"),
     "any_wave": ("gfx942", "gfx1201"),
     "one_target": ("gfx942",),
 }
@@ -165,6 +166,12 @@ def _launching(request):
 @pytest.fixture
 def target(request):
     """One target of each family."""
+    yield from _launching(request)
+
+
+@pytest.fixture
+def any_kind(request):
+    """CDNA, RDNA and NVIDIA, where another test takes the same pipeline to every family."""
     yield from _launching(request)
 
 

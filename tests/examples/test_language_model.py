@@ -5,13 +5,14 @@ import pytest
 import cktile_jit as ck
 from tests.examples.scripts import example
 
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+torch = pytest.importorskip("torch")
 
 
 @pytest.mark.parametrize(
     "name, dtype, tolerance", [("gfx942", torch.float32, 1e-3), ("gfx1201", torch.float16, 0.02)]
 )
 def test_tokens_and_losses_are_torchs(name, dtype, tolerance, capsys):
+    transformers = pytest.importorskip("transformers")  # Here, only one worker pays for it.
     torch.manual_seed(0)
     sizes = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -14,7 +14,7 @@ def exact(a, b, ends, bias=None):
     return result
 
 
-def test_empty_groups_and_rows_after_the_last(target):
+def test_empty_groups_and_rows_after_the_last(any_kind):
     a, b, ends = whole(300, 72), whole(5, 72, 88), np.int32([0, 130, 130, 131, 290])
     a[290:], out = np.nan, np.full((300, 88), np.nan, np.float16)
     assert grouped_matmul(a, b, ends, out) is out

@@ -179,10 +179,8 @@ def test_a_constant_row_gives_the_bias(one_target, dtype, length):
 def test_squares_do_not_overflow(one_target, op, length):
     x = randn(5, length) * np.float32([[1e17], [1e20], [6e37], [1], [1]])
     x[3, length // 2], x[4, 0] = 1e30, 1e6
-    for row in x:
-        check(op, row[None])
-    for row in x[:, :77].astype(ck.bfloat16):
-        check(op, row[None])
+    for row in (*x, *x[:, :77].astype(ck.bfloat16)):
+        check(op, np.stack([row] * 3))
 
 
 def test_float16_squares_do_not_overflow(one_target):

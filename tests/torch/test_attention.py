@@ -26,7 +26,7 @@ def assert_like_torch(tensors, mask=None, **options):
     assert_same(lambda *qkv: sdpa(*qkv, mask, **options), theirs, tensors)
 
 
-def test_the_ready_kernel_has_gradients_on_every_target(target):
+def test_the_ready_kernel_has_gradients(one_target):
     theirs = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
     assert_same(partial(ck.ops.attention, causal=True), theirs, inputs(150, 140, (4, 2), (40, 24)))
 

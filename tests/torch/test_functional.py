@@ -54,7 +54,7 @@ def test_torchs_own_samples(one_target, name):
         assert_same(*both(call), leaves, tolerance=1e-4)
 
 
-def test_every_target_trains(target):
+def test_every_kind_of_gpu_trains(any_kind):
     assert_same(*both(model), randn((8, 40), (40, 40), 40, 40, dtype=torch.bfloat16), 5e-2)
 
 

@@ -46,7 +46,7 @@ def joined(held, k, v):
     return [torch.cat([pair, torch.stack(new)], 1) for pair, *new in zip(held, k, v, strict=True)]
 
 
-def test_pages_with_an_append(target):
+def test_pages_with_an_append(any_kind):
     (q, k, v), held = halves((3, 2, 6, 64), *[(3, 2, 2, 64)] * 2), sequences(dim=64)
     *caches, table = paged(held, 16)
     table[2, 3:] = -1
