@@ -29,6 +29,8 @@ def launched_by(name, target):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_main(name, target, capsys):
+    if target.name == "gfx1201":
+        pytest.skip("the test of selftest's examples runs each `main` there")
     example(name).main()
     assert "NumPy" in capsys.readouterr().out
 

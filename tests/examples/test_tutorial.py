@@ -18,13 +18,19 @@ SHOWN = {
     "07_autotune": r"dropped  tile=\(16, 16\), waves=\(2, 2\).*matches NumPy",
     "09_ping_pong": r"plain, .* [56]\d% busy.*prefetched, .* [67]\d% busy.*ping_pong, .* 9\d% busy",
 }
+WITH_OWN_TARGETS = "03_transpose", "04_mma", "09_ping_pong"
 
 
 @pytest.mark.filterwarnings("ignore:.*autotuner timed nothing")
-@pytest.mark.parametrize("name", SHOWN)
+@pytest.mark.parametrize("name", [name for name in SHOWN if name not in WITH_OWN_TARGETS])
 def test_lesson(name, any_wave, capsys):
     run_file(TUTORIAL / f"{name}.py")
     assert re.search(SHOWN[name], capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize("name", WITH_OWN_TARGETS)
+def test_lesson_that_names_its_targets(name, one_target, capsys):
+    test_lesson(name, one_target, capsys)
 
 
 @pytest.mark.filterwarnings("ignore:no GPU found")

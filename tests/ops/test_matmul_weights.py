@@ -38,9 +38,13 @@ def assert_product(a, b, values, **options):
     np.testing.assert_array_equal(got, a.astype(np.float64) @ values)
 
 
-@pytest.mark.parametrize("rows, dtype", [(5, ck.bfloat16), (20, ck.float16), (130, ck.float16)])
+@pytest.mark.parametrize("rows, dtype", [(5, ck.bfloat16), (20, ck.float16)])
 def test_nibbles_in_words_with_zero_points(target, rows, dtype):
     assert_product(whole(rows, 1224, dtype=dtype), *weights(1224, 72, ck.uint4, 128))
+
+
+def test_the_same_for_many_rows(any_kind):
+    assert_product(whole(130, 1224), *weights(1224, 72, ck.uint4, 128))
 
 
 @pytest.mark.parametrize("rows", [3, 130])
