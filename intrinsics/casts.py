@@ -115,7 +115,9 @@ def convert(x: Expr, dtype: DType, target: Target, saturate: bool = False) -> Ex
     if x.count > 1 and x.dtype in EXACT_IN_HALVES and dtype in HALVES and not saturate:
         return _to_halves(x, dtype, target)
     if x.dtype in ENCODED:
-        x = _decode(x, target)
+        # fp4 has no NaN, and makes a zero of its sign. That of a decoded e8m0 may be either.
+        shows_sign = name_of(x.dtype) == "float8_e8m0fnu" and bit_width(dtype) == 4
+        x = abs(_decode(x, target)) if shows_sign else _decode(x, target)
     elif bit_width(x.dtype) == 4:
         x = (x.view(widened(x.dtype)) << 4) >> 4
     if dtype == bool_:

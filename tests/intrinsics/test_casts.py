@@ -69,11 +69,7 @@ def test_every_pair_rounds_as_numpy_does(source):
     x, cases = samples(source), [(d, s) for d in BY_NAME.values() for s in (False, True)]
     results = evaluate([(cast(source, dtype, 1, s), x) for dtype, s in cases], "gfx90a")
     for (dtype, saturate), got in zip(cases, results, strict=True):
-        wanted = expected(x, dtype, saturate)
-        if (source, dtype) == (dtypes.float8_e8m0fnu, dtypes.float4_e2m1fn):
-            # This NaN has no sign, so the zero that it becomes may have either.
-            got, wanted = abs(got), abs(wanted)
-        assert_same(got, wanted, f"to {dtype}, {saturate=}")
+        assert_same(got, expected(x, dtype, saturate), f"to {dtype}, {saturate=}")
 
 
 @every_compiler
